@@ -1,0 +1,1 @@
+"""The configs that `--config` knows by name."""

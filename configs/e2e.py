@@ -1,0 +1,29 @@
+"""GPT-2 124M on E2E at ε = 8, by the recipe of Li et al. (2022): about ten epochs.
+
+    dpgeo train --config=e2e --config.optimizer.name=dp_muon --workdir=runs/e2e
+
+prism trains rank-16 adapters, and the other optimizers all the weights. The full run
+is meant for a GPU; docs/results.md has short runs for a CPU.
+"""
+
+from ml_collections import ConfigDict
+
+from dpgeo.training import default_config
+
+
+def get_config() -> ConfigDict:
+  config = default_config()
+  config.model.name = "openai-community/gpt2"
+  config.data.task = "e2e"
+  config.data.max_length = 100
+  config.privacy.epsilon = 8.0
+  config.privacy.delta = 8e-6
+  config.privacy.lot_size = 1024
+  config.privacy.clip_norm = 0.1
+  config.optimizer.name = "dp_adam"
+  config.optimizer.learning_rate = 2e-3
+  config.train.steps = 410
+  config.train.microbatch_size = 16
+  config.train.eval_every = 41
+  config.train.checkpoint_every = 82
+  return config

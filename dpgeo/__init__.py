@@ -1,0 +1,68 @@
+"""Differentially private fine-tuning in JAX: one mechanism, with geometry around it."""
+
+from dpgeo.checks import UsageError
+from dpgeo.geometry.newton_schulz import NewtonSchulz
+from dpgeo.gradients.microbatches import Diagnostics, clipped_sum
+from dpgeo.optimizers import dp_adam, dp_muon, dp_muon_bc, dp_sgd, prism
+from dpgeo.privacy.clipping import ClippedSum, clip_and_sum
+from dpgeo.privacy.ledger import Spent, spent
+from dpgeo.privacy.mechanism import privatize
+from dpgeo.privacy.noise import add_noise, noise_stddev
+from dpgeo.privacy.plan import PrivacyPlan
+from dpgeo.privacy.report import privacy_report
+from dpgeo.privacy.rule import PerMatrix
+from dpgeo.privacy.sampler import poisson_lots
+from dpgeo.transforms.adam import scale_by_adam_bc
+from dpgeo.transforms.adapters import lora_factors
+from dpgeo.transforms.muon import (
+  hidden_matrices,
+  scale_by_newton_schulz,
+  scale_by_newton_schulz_bc,
+  scale_to_adam_rms,
+)
+from dpgeo.transforms.prism import (
+  add_decayed_factors,
+  lift_to_factors,
+  retract,
+  scale_by_rank_adam,
+  tangent_coordinates,
+)
+from dpgeo.transforms.starts import random_start, spectral_start
+from dpgeo.version import __version__
+
+__all__ = [
+  "ClippedSum",
+  "Diagnostics",
+  "NewtonSchulz",
+  "PerMatrix",
+  "PrivacyPlan",
+  "Spent",
+  "UsageError",
+  "__version__",
+  "add_decayed_factors",
+  "add_noise",
+  "clip_and_sum",
+  "clipped_sum",
+  "dp_adam",
+  "dp_muon",
+  "dp_muon_bc",
+  "dp_sgd",
+  "hidden_matrices",
+  "lift_to_factors",
+  "lora_factors",
+  "noise_stddev",
+  "poisson_lots",
+  "prism",
+  "privacy_report",
+  "privatize",
+  "random_start",
+  "retract",
+  "scale_by_adam_bc",
+  "scale_by_newton_schulz",
+  "scale_by_newton_schulz_bc",
+  "scale_by_rank_adam",
+  "scale_to_adam_rms",
+  "spectral_start",
+  "spent",
+  "tangent_coordinates",
+]

@@ -1,0 +1,64 @@
+"""Argument checks. Each message names the argument, its value and the remedy."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+
+
+class UsageError(ValueError):
+  """A wrong argument, setting or file. The command line prints it without a trace."""
+
+
+def integer(name: str, value: Any, *, minimum: int = 1) -> int:
+  """Returns `value` if it is a whole number of at least `minimum`."""
+  whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+  if not whole or value < minimum:
+    raise UsageError(f"{name}={value!r} is invalid. Use an integer ≥ {minimum}.")
+  return int(value)
+
+
+def number(
+  name: str,
+  value: Any,
+  low: float,
+  high: float = math.inf,
+  *,
+  ends: str = "()",
+  advice: str = "",
+) -> float:
+  """Returns `value` if it lies in the interval, whose brackets are `ends`."""
+  if isinstance(value, numbers.Real) and not isinstance(value, bool):
+    x = float(value)
+    if (
+      low < x < high or (x == low and ends[0] == "[") or (x == high and ends[1] == "]")
+    ):
+      return x
+  interval = f"{ends[0]}{low:g}, {high:g}{ends[1]}"
+  raise UsageError(
+    f"{name}={value!r} is invalid. Use a number in {interval}. {advice}".rstrip()
+  )
+
+
+def hyperparameter(name: str, value: Any, high: float = math.inf) -> None:
+  """Checks 0 ≤ `value` < `high`, unless it is a schedule or an injected array."""
+  if not callable(value) and not isinstance(value, jax.Array):
+    number(name, value, 0, high, ends="[)")
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> None:
+  """Checks that `value` is one of `options`."""
+  if not isinstance(value, str) or value not in options:
+    raise UsageError(
+      f"{name}={value!r} is unknown.{suggestion(str(value), options)} "
+      f"Use one of: {', '.join(options)}."
+    )
+
+
+def suggestion(word: str, options: Collection[str]) -> str:
+  """A sentence that proposes the option closest to a misspelt word, or nothing."""
+  close = difflib.get_close_matches(word, list(options), n=1)
+  return f" Did you mean {close[0]!r}?" if close else ""

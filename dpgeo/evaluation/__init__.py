@@ -1,0 +1,1 @@
+"""Scores of a model on held-out records. ε does not cover them."""

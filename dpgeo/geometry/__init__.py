@@ -1,0 +1,1 @@
+"""Plain linear algebra on one matrix at a time. Knows nothing of privacy or Optax."""

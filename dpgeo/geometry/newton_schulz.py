@@ -1,0 +1,89 @@
+"""Approximate orthogonalisation by Newton–Schulz, and its correction for noise."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from dpgeo import checks
+from dpgeo.geometry.linalg import dot
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NewtonSchulz:
+  """Settings of the map Q: normalise M to Y, then repeat Y ← p(YYᵀ)Y.
+
+  Attributes:
+    steps: q, the number of iterations.
+    degree: κ, the degree of the Taylor polynomial.
+    polynomial: "taylor" is DP-Muon's p(λ) = Σ_{s≤κ} (2s)!/(4^s s!²)·(1−λ)^s, which
+      converges. "quintic" is Muon's 3.4445 − 4.7750λ + 2.0315λ², which lifts small
+      singular values faster but leaves them between about 0.7 and 1.2.
+    normalization: "frobenius" is M/‖M‖. "capped" is DP-Muon's M/max(1, ‖M‖), under
+      which a small M, as from a small clip norm, is hardly orthogonalised.
+  """
+
+  steps: int = 5
+  degree: int = 2
+  polynomial: str = "taylor"
+  normalization: str = "frobenius"
+
+  def __post_init__(self) -> None:
+    checks.integer("steps", self.steps, minimum=0)
+    checks.integer("degree", self.degree)
+    checks.choice("polynomial", self.polynomial, ("taylor", "quintic"))
+    checks.choice("normalization", self.normalization, ("frobenius", "capped"))
+    if self.polynomial == "quintic" and self.degree != 2:
+      raise checks.UsageError(
+        f"degree={self.degree} applies only to polynomial='taylor'. Leave it at 2."
+      )
+
+
+def orthogonalize(
+  m: Float[Array, "m n"], settings: NewtonSchulz
+) -> Float[Array, "m n"]:
+  """Q(M): M with its singular values moved towards one. Q(0) = 0."""
+  if m.shape[0] > m.shape[1]:
+    return orthogonalize(m.T, settings).T
+  least = 1.0 if settings.normalization == "capped" else 1e-18
+  y = m / jnp.maximum(jnp.linalg.norm(m), least)
+  return jax.lax.fori_loop(
+    0, settings.steps, lambda _, y: dot(_polynomial(dot(y, y.T), settings), y), y
+  )
+
+
+def orthogonalize_debiased(
+  m: Float[Array, "m n"], probes: Float[Array, "J m n"], settings: NewtonSchulz
+) -> Float[Array, "m n"]:
+  """2Q(M) − (1/2J)·Σ_j [Q(M + P_j) + Q(M − P_j)].
+
+  Noise of standard deviation ρ in M biases Q(M) by O(ρ²). Probes P_j ~ N(0, ρ²I) add
+  that bias a second time, and extrapolating back leaves O(ρ⁴).
+  """
+
+  def add_pair(total: Array, probe: Array) -> tuple[Array, None]:
+    pair = orthogonalize(m + probe, settings) + orthogonalize(m - probe, settings)
+    return total + pair, None
+
+  probed, _ = jax.lax.scan(add_pair, jnp.zeros_like(m), probes)
+  return 2 * orthogonalize(m, settings) - probed / (2 * len(probes))
+
+
+def _polynomial(
+  gram: Float[Array, "m m"], settings: NewtonSchulz
+) -> Float[Array, "m m"]:
+  """p(YYᵀ), by Horner's rule."""
+  identity = jnp.eye(len(gram), dtype=gram.dtype)
+  if settings.polynomial == "quintic":
+    x, coefficients = gram, list(_QUINTIC)
+  else:
+    x = identity - gram
+    coefficients = [math.comb(2 * s, s) / 4**s for s in range(settings.degree + 1)]
+  p = coefficients[-1] * x + coefficients[-2] * identity
+  for c in reversed(coefficients[:-2]):
+    p = dot(p, x) + c * identity
+  return p

@@ -1,0 +1,147 @@
+"""`clipped_sum`: a lot's clipped sum, a microbatch at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from dpgeo import checks
+from dpgeo.gradients import per_example
+from dpgeo.privacy import devices, randomness
+from dpgeo.privacy.clipping import ClippedSum, as_mask, sum_clipped
+from dpgeo.privacy.ledger import find_mechanism
+from dpgeo.privacy.noise import NoiseState
+from dpgeo.privacy.rule import ClipRule
+from dpgeo.trees import Tree, path_name, wide_dtype
+
+
+class Diagnostics(NamedTuple):
+  """Un-noised statistics of one lot. ε does not cover them: keep them private."""
+
+  examples: Int[Array, ""]
+  clipped: Int[Array, ""]
+  loss_sum: Float[Array, ""]
+
+
+def clipped_sum(
+  loss: Callable[..., Array],
+  *,
+  microbatch_size: int = 16,
+  strategy: str = "auto",
+  diagnostics: bool = False,
+) -> Callable[..., Any]:
+  """Turns the loss of one example into a function that clips and sums a lot's gradients.
+
+      summed = clipped_sum(loss)(params, state, batch, *frozen, mask=mask)
+      updates, state = tx.update(summed, state, params)
+
+  The function reads how to clip from the optimizer's `state`. It visits only the rows
+  that `mask` keeps, `microbatch_size` at a time, so padding costs nothing, memory does
+  not grow with the lot, and a varying lot does not recompile. Given `key=`, it passes
+  each example a `key=` of its own, which is secret and new at every step.
+
+  Args:
+    loss: `loss(params, example, *frozen)`, a scalar. It must depend on no other example.
+    microbatch_size: how many examples are differentiated at once. It changes speed and
+      memory, and the result only by rounding.
+    strategy: "one_pass" keeps the gradient of each weight matrix and embedding as outer
+      products, where it finds them; "dense" writes all gradients out; "auto" takes the
+      smaller form for each leaf.
+    diagnostics: also return `Diagnostics`.
+  """
+  checks.integer("microbatch_size", microbatch_size)
+  checks.choice("strategy", strategy, per_example.STRATEGIES)
+
+  def summed(
+    params: Tree,
+    state: Tree,
+    batch: Tree,
+    *frozen: Tree,
+    mask: Any = None,
+    key: Array | None = None,
+  ) -> Any:
+    rule, noise = find_mechanism(state)
+    _check_params(params, rule)
+    mask = as_mask(mask, _count_rows(batch))
+    key = None if key is None else _secret_key(key, noise)
+    total, statistics = _accumulate(
+      loss, rule, microbatch_size, strategy, params, batch, frozen, mask, key
+    )
+    return (total, statistics) if diagnostics else total
+
+  return summed
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _accumulate(
+  loss: Callable[..., Array],
+  rule: ClipRule,
+  microbatch_size: int,
+  strategy: str,
+  params: Tree,
+  batch: Tree,
+  frozen: tuple[Tree, ...],
+  mask: Array,
+  key: Array | None,
+) -> tuple[ClippedSum, Diagnostics]:
+  params = devices.per_device(params)
+  differentiate = per_example.value_and_gradient(params, rule, strategy)
+  size, examples = min(microbatch_size, len(mask)), jnp.sum(mask, dtype=jnp.int32)
+  order = jnp.argsort(~mask, stable=True)  # The kept rows come first.
+
+  def one_example(row: Int[Array, ""]) -> Any:
+    example = jax.tree.map(lambda x: x[row], batch)
+    extra = {} if key is None else {"key": jax.random.fold_in(key, row)}
+    return differentiate(lambda p: loss(p, example, *frozen, **extra))
+
+  def add_microbatch(i: Int[Array, ""], carry: Tree) -> Tree:
+    places = i * size + jnp.arange(size)
+    kept = places < examples
+    values, leaves = jax.vmap(one_example)(order.at[places].get(mode="clip"))
+    totals, clipped = sum_clipped(rule, leaves, kept)
+    part = totals, clipped.sum(), jnp.where(kept, values, 0).sum(dtype=jnp.float32)
+    return jax.tree.map(lambda x, y: x + y.astype(x.dtype), carry, part)
+
+  leaves, structure = jax.tree.flatten(params)
+  zeros = [jnp.zeros(x.shape, wide_dtype(x)) for x in leaves]
+  carry = devices.per_device((zeros, jnp.int32(0), jnp.float32(0)))
+  if size:
+    carry = jax.lax.fori_loop(0, -(-examples // size), add_microbatch, carry)
+  totals, clipped, loss_sum = carry
+  summed = ClippedSum(structure.unflatten(totals), rule)
+  return summed, Diagnostics(examples, clipped, loss_sum)
+
+
+def _secret_key(key: Array, noise: NoiseState) -> Array:
+  """`key`, mixed with the mechanism's secret, the step and the device.
+
+  An example's key follows from its row, and removing one example moves the others'
+  rows. That changes nothing only if the keys are independent and unknown.
+  """
+  randomness.check_key(key)
+  step = randomness.step_key(noise.secret, np.uint32(randomness.Stream.DROPOUT))
+  words = [noise.count, *jax.random.bits(key, (2,), jnp.uint32)]
+  words += [jax.lax.axis_index(axis) for axis in devices.mapped_axes()]
+  return functools.reduce(jax.random.fold_in, words, step)
+
+
+def _count_rows(batch: Tree) -> int:
+  rows = {jnp.shape(x)[:1] for x in jax.tree.leaves(batch)}
+  if len(rows) != 1 or rows == {()}:
+    shapes = {path_name(p): jnp.shape(x) for p, x in jax.tree.leaves_with_path(batch)}
+    raise checks.UsageError(
+      f"The batch has shapes {shapes}. Give every leaf one row for each example."
+    )
+  return rows.pop()[0]
+
+
+def _check_params(params: Tree, rule: ClipRule) -> None:
+  if tuple(jnp.shape(x) for x in jax.tree.leaves(params)) != rule.shapes:
+    raise checks.UsageError(
+      "The parameters differ in shape from those that made the optimizer's state. Pass "
+      "what tx.init was given, and frozen weights after the batch."
+    )

@@ -1,0 +1,63 @@
+"""A traced function as one flat list of equations, any of whose values can be read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend import core
+from jaxtyping import Array
+
+from dpgeo.trees import Tree
+
+Atom: TypeAlias = core.Var | core.Literal
+
+
+class Program:
+  """`fn(argument)`, traced, with the bodies of nested `jit` calls written out.
+
+  Loops, conditionals and `remat` stay single equations, so they keep their cost.
+
+  Attributes:
+    outputs: the atom of each leaf of the result.
+  """
+
+  def __init__(self, fn: Callable[[Tree], Tree], argument: Tree) -> None:
+    closed = jax.make_jaxpr(fn)(argument)
+    self._template = closed.jaxpr
+    self._values: dict[core.Var, Any] = dict(
+      zip(closed.jaxpr.invars, jax.tree.leaves(argument), strict=True)
+    )
+    self._equations: list[core.JaxprEqn] = []
+    self.outputs = self._inline(closed, closed.jaxpr.invars)
+    self._sources = {v: eqn for eqn in self._equations for v in eqn.outvars}
+
+  def source(self, atom: Atom) -> core.JaxprEqn | None:
+    """The equation that computes `atom`, unless it is an input or a constant."""
+    return self._sources.get(atom) if isinstance(atom, core.Var) else None
+
+  def evaluate(self, atoms: Sequence[Atom]) -> list[Array]:
+    """The values of `atoms`. The compiler drops whatever they do not need."""
+    jaxpr = self._template.replace(
+      constvars=[], invars=list(self._values), outvars=list(atoms), eqns=self._equations
+    )
+    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*self._values.values())
+
+  def _inline(self, closed: core.ClosedJaxpr, inputs: Sequence[Atom]) -> list[Atom]:
+    jaxpr = closed.jaxpr
+    renamed: dict[core.Var, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Atom) -> Atom:
+      return renamed[atom] if isinstance(atom, core.Var) else atom
+
+    for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+      renamed[var] = fresh = core.Var(var.aval)
+      self._values[fresh] = value
+    for eqn in jaxpr.eqns:
+      operands = [read(atom) for atom in eqn.invars]
+      if eqn.primitive is core.primitives.jit_p:
+        results = self._inline(eqn.params["jaxpr"], operands)
+      else:  # One body may be called twice, so each call gets its own variables.
+        results = [core.Var(var.aval) for var in eqn.outvars]
+        self._equations.append(eqn.replace(invars=operands, outvars=results))
+      renamed.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]

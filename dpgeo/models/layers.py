@@ -1,0 +1,95 @@
+"""The decoder's small parts. Products run in the compute type, and the rest in float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from dpgeo.models.config import DecoderConfig
+
+
+def contract(
+  subscripts: str, x: Array, y: Array, dtype: DTypeLike, out: DTypeLike | None = None
+) -> Array:
+  """An einsum on operands of type `dtype`. float32 means float32, on accelerators too."""
+  return jnp.einsum(
+    subscripts,
+    x.astype(dtype),
+    y.astype(dtype),
+    precision="highest" if jnp.dtype(dtype) == jnp.float32 else None,
+    preferred_element_type=out,
+  )
+
+
+def random_matrix(rngs: nnx.Rngs, rows: int, columns: int) -> nnx.Param:
+  """A weight for a model that is not pretrained."""
+  return nnx.Param(
+    0.02 * jax.random.normal(rngs.params(), (rows, columns), jnp.float32)
+  )
+
+
+class Linear(nnx.Module):
+  """xW + b, plus an adapter if `add_lora` has given it one."""
+
+  def __init__(
+    self, inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
+  ) -> None:
+    self.dtype = dtype
+    self.kernel = random_matrix(rngs, inputs, outputs)
+    self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
+    self.adapter: Any = nnx.data(None)
+
+  def __call__(
+    self, x: Float[Array, "T in"], rngs: nnx.Rngs | None = None
+  ) -> Float[Array, "T out"]:
+    y = contract("ti,io->to", x, self.kernel[...], self.dtype)
+    if self.bias is not None:
+      y += self.bias[...].astype(self.dtype)[None, :]
+    return y if self.adapter is None else y + self.adapter(x, rngs)
+
+
+class Embedding(nnx.Module):
+  """A table with one row for each token or position."""
+
+  def __init__(self, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
+    self.table = random_matrix(rngs, rows, width)
+
+  def __call__(self, ids: Int[Array, " T"]) -> Float[Array, "T width"]:
+    return self.table[...][ids].astype(jnp.float32)
+
+
+class Norm(nnx.Module):
+  """LayerNorm or RMSNorm over the last axis."""
+
+  def __init__(self, config: DecoderConfig) -> None:
+    self.eps = config.norm_eps
+    self.offset = 1.0 if config.norm == "rms_offset" else 0.0
+    self.scale = nnx.Param(jnp.full(config.width, 1 - self.offset, jnp.float32))
+    centred = config.norm == "layer"
+    self.bias = nnx.Param(jnp.zeros(config.width, jnp.float32)) if centred else None
+
+  def __call__(self, x: Float[Array, "T width"]) -> Float[Array, "T width"]:
+    x = x.astype(jnp.float32)
+    if self.bias is not None:
+      x -= x.mean(axis=-1, keepdims=True)
+    x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps)
+    x *= self.offset + self.scale[...][None, :]
+    return x if self.bias is None else x + self.bias[...][None, :]
+
+
+def rotate(x: Float[Array, "T heads d"], theta: float) -> Float[Array, "T heads d"]:
+  """Rotary positions: turns each pair (x_i, x_{i+d/2}) by t·θ^(−2i/d)."""
+  half = x.shape[-1] // 2
+  frequencies = theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
+  angles = jnp.outer(jnp.arange(len(x), dtype=jnp.float32), frequencies)[:, None, :]
+  cos, sin = jnp.cos(angles), jnp.sin(angles)
+  first, second = jnp.split(x, 2, axis=-1)
+  return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+  """c·tanh(x/c)."""
+  return x if cap is None else cap * jnp.tanh(x / cap)

@@ -1,0 +1,126 @@
+"""Low-rank adapters."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from dpgeo import checks
+from dpgeo.geometry import starts
+from dpgeo.models.layers import Linear, contract
+
+STARTS = ("spectral", "random", "zero")
+
+
+class LoRAStart(nnx.Variable):
+  """A frozen copy of a factor's initial value."""
+
+
+class LoRA(nnx.Module):
+  """The change (α/r)·dropout(x)·(AB − A₀B₀) to a linear layer's output.
+
+  A and B are `nnx.LoRAParam`s named `lora_a` (in, r) and `lora_b` (r, out). Subtracting
+  their initial values lets them start at full rank, as PRISM needs, with the model
+  exactly unchanged and its frozen weights untouched.
+
+  Args:
+    weight: the frozen matrix that is adapted, (in, out).
+    rank: r.
+    alpha: α; by default r.
+    dropout: the share of inputs that are dropped when a call is given `rngs`.
+    start: "spectral" for the top r singular directions of `weight`, "random" for a small
+      random matrix of rank r, or "zero" for the usual B = 0.
+    dtype: the type in which products run. The factors are float32.
+    rngs: draws the random starts.
+  """
+
+  def __init__(
+    self,
+    weight: Float[Array, "in out"],
+    rank: int,
+    *,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    start: str = "spectral",
+    dtype: DTypeLike = jnp.float32,
+    rngs: nnx.Rngs,
+  ) -> None:
+    m, n = weight.shape
+    starts.check_rank(rank, m, n)
+    checks.choice("start", start, STARTS)
+    self.scale = 1.0 if alpha is None else checks.number("alpha", alpha, 0) / rank
+    self.dropout = checks.number("dropout", dropout, 0, 1, ends="[)")
+    self.dtype = dtype
+    if start == "spectral":
+      a, b = starts.spectral(weight.astype(jnp.float32) / self.scale, rank)
+    elif start == "random":
+      a, b = starts.random(rngs.params(), m, n, rank, starts.RANDOM_SINGULAR_VALUE)
+    else:
+      a = jax.random.uniform(rngs.params(), (m, rank), jnp.float32, -1, 1) / m**0.5
+      b = jnp.zeros((n, rank), jnp.float32)
+    self.lora_a, self.lora_b = nnx.LoRAParam(a), nnx.LoRAParam(b.T)
+    self.start_a = None if start == "zero" else LoRAStart(a.copy())
+    self.start_b = None if start == "zero" else LoRAStart(b.T.copy())
+
+  def __call__(
+    self, x: Float[Array, "... in"], rngs: nnx.Rngs | None = None
+  ) -> Float[Array, "... out"]:
+    if rngs is not None and self.dropout:
+      kept = jax.random.bernoulli(rngs.dropout(), 1 - self.dropout, x.shape)
+      x = jnp.where(kept, x / (1 - self.dropout), 0)
+
+    def through(a: nnx.Variable, b: nnx.Variable) -> Array:
+      low = contract("...i,ir->...r", x, a[...], self.dtype)
+      return contract("...r,ro->...o", low, b[...], self.dtype)
+
+    y = through(self.lora_a, self.lora_b)
+    if self.start_a is not None and self.start_b is not None:
+      y -= through(self.start_a, self.start_b)
+    return self.scale * y
+
+  def difference(self) -> tuple[Float[Array, "in k"], Float[Array, "k out"]]:
+    """Factors of AB − A₀B₀, without the scale. k is 2r, or r after a zero start."""
+    a, b = self.lora_a[...], self.lora_b[...]
+    if self.start_a is None or self.start_b is None:
+      return a, b
+    # As (A − A₀)B + A₀(B − B₀): two small terms, not two large ones that cancel.
+    a0, b0 = self.start_a[...], self.start_b[...]
+    return jnp.hstack([a - a0, a0]), jnp.vstack([b, b - b0])
+
+
+def add_lora(
+  model: nnx.Module,
+  rank: int,
+  *,
+  targets: Sequence[str],
+  alpha: float | None = None,
+  dropout: float = 0.0,
+  start: str = "spectral",
+  rngs: nnx.Rngs,
+) -> None:
+  """Gives a `LoRA` to each of a decoder's projections that `targets` names, in place.
+
+  GPT-2's projections are "qkv", "out", "up" and "down". Split the factors off with
+  `nnx.split(model, nnx.LoRAParam, ...)`.
+  """
+  layers = [
+    (str(path[-1]), layer)
+    for path, layer in nnx.iter_modules(model)
+    if isinstance(layer, Linear)
+  ]
+  for target in targets or [""]:
+    checks.choice("targets", target, sorted({name for name, _ in layers}))
+  for name, layer in layers:
+    if name in targets:
+      layer.adapter = LoRA(
+        layer.kernel[...],
+        rank,
+        alpha=alpha,
+        dropout=dropout,
+        start=start,
+        dtype=layer.dtype,
+        rngs=rngs,
+      )

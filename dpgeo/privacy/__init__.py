@@ -1,0 +1,7 @@
+"""The one mechanism that the guarantee rests on.
+
+    Poisson lot → clip each example → sum → Gaussian noise → ÷ expected lot size
+
+`plan` describes it, `sampler`, `clipping` and `noise` run it, and `accounting` and
+`ledger` say what it cost. Nothing here imports another folder of dpgeo.
+"""

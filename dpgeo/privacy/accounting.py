@@ -1,0 +1,119 @@
+"""ε and σ of the Poisson-subsampled Gaussian mechanism, through dp-accounting.
+
+Arguments are taken as valid: dp-accounting answers ε = 0 for σ = NaN or δ = 2, so
+callers go through `PrivacyPlan`, which checks them.
+"""
+
+import functools
+import logging
+import math
+
+import dp_accounting
+import numpy as np
+from scipy import optimize
+
+from dpgeo import checks
+
+ACCOUNTANTS = ("pld", "rdp")
+
+# Below this σ the privacy loss overflows PLD's arithmetic, and ε is in the hundreds
+# for one step. Such plans report ε = ∞, which is always a true bound.
+MIN_NOISE = 0.03
+MAX_NOISE = 1e6
+
+_STOCK_GRID = 1e-4  # dp-accounting's default.
+
+
+@functools.lru_cache(maxsize=1024)
+def epsilon(
+  noise_multiplier: float, rate: float, steps: int, delta: float, accountant: str
+) -> float:
+  """An upper bound on ε after `steps` lots, for adding or removing one example."""
+  if steps == 0:
+    return 0.0
+  if noise_multiplier < MIN_NOISE:
+    return math.inf
+  step = dp_accounting.PoissonSampledDpEvent(
+    rate, dp_accounting.GaussianDpEvent(noise_multiplier)
+  )
+  run = dp_accounting.SelfComposedDpEvent(step, steps)
+  if accountant == "pld":
+    return _pld_epsilon(run, delta, _grid(noise_multiplier, rate))
+  return _rdp_epsilon(run, delta)
+
+
+def noise_multiplier(
+  target: float, rate: float, steps: int, delta: float, accountant: str
+) -> float:
+  """The smallest σ, to about five digits, whose ε is at most `target`."""
+
+  def excess(log_sigma: float) -> float:
+    found = epsilon(math.exp(log_sigma), rate, steps, delta, accountant)
+    return math.log(min(max(found / target, 1e-9), 1e9))
+
+  floor, ceiling = math.log(MIN_NOISE * 1.001), math.log(MAX_NOISE)
+  # Start near the central limit's σ: far below the answer, PLD needs much memory.
+  low = high = min(math.log(max(1, 2 * rate * math.sqrt(steps) / target)), ceiling)
+  while excess(high) > 0:
+    if high == ceiling:
+      raise checks.UsageError(
+        f"epsilon={target:g} is too small for the {accountant} accountant to certify "
+        f"at delta={delta:g}. Raise epsilon or delta."
+      )
+    low, high = high, min(high + 1, ceiling)
+  while excess(low) <= 0:
+    if low == floor:
+      raise checks.UsageError(
+        f"epsilon={target:g} at delta={delta:g} holds with next to no noise, and so "
+        "protects nobody. Lower epsilon or delta, or use epsilon=inf for no privacy."
+      )
+    low, high = max(low - 0.5, floor), low
+
+  log_sigma, nudge = optimize.brentq(excess, low, high, xtol=1e-6), 2e-6
+  while excess(log_sigma) > 0:  # The root may lie on either side.
+    log_sigma, nudge = log_sigma + nudge, 2 * nudge
+  return math.exp(log_sigma)
+
+
+def _pld_epsilon(run: dp_accounting.DpEvent, delta: float, grid: float) -> float:
+  ledger = dp_accounting.pld.PLDAccountant(value_discretization_interval=grid)
+  ledger.compose(run)
+  with np.errstate(over="ignore"):
+    found = float(ledger.get_epsilon(delta))
+  if 700 < found < 750 or math.isinf(found):
+    # Here e^-ε is subnormal, and get_epsilon divides by it. δ(ε) has no such trouble.
+    certified = (e for e in range(700, 751) if ledger.get_delta(e) <= delta)
+    return float(next(certified, math.inf))
+  return found
+
+
+def _rdp_epsilon(run: dp_accounting.DpEvent, delta: float) -> float:
+  def keep(record: logging.LogRecord) -> bool:
+    # Orders whose series diverges are skipped, which can only raise ε.
+    return "_compute_log_a_frac" not in str(record.msg)
+
+  logger = logging.getLogger("absl")
+  logger.addFilter(keep)
+  try:
+    return float(dp_accounting.rdp.RdpAccountant().compose(run).get_epsilon(delta))
+  finally:
+    logger.removeFilter(keep)
+
+
+def _grid(sigma: float, rate: float) -> float:
+  """The spacing on which PLD holds the privacy loss.
+
+  Every spacing gives an upper bound on ε. It is tight when the spacing is well below
+  the spread of one step's loss, and quick when few points cover that loss's range. No
+  fixed spacing does both from ε = 0.01 to ε = 1000. It goes below dp-accounting's
+  default only where that would cost more than about 2% in σ, so that a check with
+  stock settings confirms the result.
+  """
+  spread = min(rate * math.sqrt(math.expm1(min(sigma**-2, 100))), 1 / sigma)
+  largest_loss = (0.5 + 10 * sigma) / sigma**2  # Of a Gaussian, ten deviations out.
+  if rate == 1:
+    span = 2 * largest_loss
+  else:
+    span = float(np.logaddexp(0, largest_loss + math.log(rate / (1 - rate))))
+  tight = min(spread / 32, span / 4_000)
+  return max(tight, span / 50_000, min(_STOCK_GRID, spread / 2))

@@ -1,0 +1,184 @@
+"""Clipping and summing: one example moves the result by at most `clip_norm`."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float
+
+from dpgeo import checks
+from dpgeo.privacy import devices
+from dpgeo.privacy.rule import ClipRule, Coordinates, PerMatrix, make_rule
+from dpgeo.trees import Tree, path_name, widen
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ClippedSum:
+  """A sum of clipped gradients, not yet noised: never log or store it.
+
+  Sums over disjoint sets of examples add with `+`.
+  """
+
+  total: Tree
+  rule: ClipRule = dataclasses.field(metadata={"static": True})
+
+  @property
+  def bound(self) -> float:
+    """The most that one example contributes to `total`, in Euclidean norm."""
+    return self.rule.bound
+
+  def __add__(self, other: Self) -> "ClippedSum":
+    check_same_rule(other.rule, self.rule)
+    return ClippedSum(jax.tree.map(jnp.add, self.total, other.total), self.rule)
+
+
+class ExampleGradients(Protocol):
+  """One leaf's gradient for each example, in any representation."""
+
+  def squared_norms(self, layers: int) -> Float[Array, "examples layers"]:
+    """At least the squared norm of each layer; not finite if the gradient is not."""
+
+  def weighted_sum(self, scale: Float[Array, "examples layers"]) -> Array:
+    """Σ_i scale_i·g_i, where a zero scale removes even a NaN."""
+
+
+class Dense(NamedTuple):
+  """Per-example gradients, written out."""
+
+  grads: Float[Array, "examples ..."]
+
+  def squared_norms(self, layers: int) -> Float[Array, "examples layers"]:
+    return jnp.sum(jnp.square(self._by_layer(layers)), axis=2)
+
+  def weighted_sum(self, scale: Float[Array, "examples layers"]) -> Array:
+    g, scale = self._by_layer(scale.shape[1]), scale[:, :, None]
+    total = jnp.sum(jnp.where(scale > 0, scale.astype(g.dtype) * g, 0), axis=0)
+    return total.reshape(self.grads.shape[1:])
+
+  def _by_layer(self, layers: int) -> Float[Array, "examples layers _"]:
+    examples, *shape = self.grads.shape
+    return widen(self.grads).reshape(examples, layers, math.prod(shape) // layers)
+
+
+def sum_clipped(
+  rule: ClipRule, leaves: Sequence[ExampleGradients], mask: Bool[Array, " examples"]
+) -> tuple[list[Array], Bool[Array, " examples"]]:
+  """Each leaf's clipped sum, and which examples were clipped. Every route ends here."""
+  # Without the barrier, XLA may compute a gradient once for its norm and again, rounded
+  # differently, for the sum.
+  leaves = jax.lax.optimization_barrier(leaves)
+  scales = rule.scales(
+    [g.squared_norms(len(b)) for g, b in zip(leaves, rule.blocks, strict=True)], mask
+  )
+  totals = [g.weighted_sum(scale) for g, scale in zip(leaves, scales, strict=True)]
+  return totals, mask & (jnp.concatenate(scales, axis=1) < 1).any(axis=1)
+
+
+def clip_and_sum(
+  clip_norm: float,
+  *,
+  clipping: str | PerMatrix = "global",
+  coordinates: Coordinates | None = None,
+  axis_name: devices.AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+  """Turns per-example gradients into a `ClippedSum`: Σ_i g_i·min(1, C/‖g_i‖).
+
+  `update` takes gradients with a leading axis of examples and an optional `mask=`, or
+  a `ClippedSum` made under the same rule. An example whose norm is not finite in
+  float32 contributes zero. See `privatize` for the arguments.
+  """
+  bound = check_clip_norm(clip_norm)
+  if not isinstance(clipping, PerMatrix):
+    checks.choice("clipping", clipping, ("global", "per_matrix"))
+
+  def init(params: Tree) -> ClipRule:
+    return make_rule(params, bound, clipping, coordinates)
+
+  def update(
+    updates: Tree, state: ClipRule, params: Tree = None, *, mask: Any = None, **_: Any
+  ) -> tuple[ClippedSum, ClipRule]:
+    if isinstance(updates, ClippedSum):
+      check_same_rule(updates.rule, state)
+      summed = updates
+    else:
+      summed = _sum_dense(updates, state, params, mask)
+    return devices.sum_across(summed, axis_name), state
+
+  return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _sum_dense(grads: Tree, rule: ClipRule, params: Tree, mask: Any) -> ClippedSum:
+  examples = _count_examples(grads, rule)
+  if rule.coordinates is not None:
+    if params is None:
+      raise checks.UsageError(
+        "This optimizer needs the parameters. Call tx.update(grads, state, params)."
+      )
+    grads = jax.vmap(rule.coordinates(params))(grads)
+  leaves, structure = jax.tree.flatten(grads)
+  totals, _ = sum_clipped(rule, [Dense(g) for g in leaves], as_mask(mask, examples))
+  return ClippedSum(structure.unflatten(totals), rule)
+
+
+def _count_examples(grads: Tree, rule: ClipRule) -> int:
+  """The length of the examples' axis, which every leaf must have."""
+  leaves = jax.tree.leaves_with_path(grads, lambda x: isinstance(x, optax.MaskedNode))
+  if any(isinstance(g, optax.MaskedNode) for _, g in leaves):
+    raise checks.UsageError(
+      "The privacy mechanism sits under optax.partition or optax.masked, so it bounds "
+      "only part of each example. Use optax.chain(dpgeo.privatize(...), partition)."
+    )
+  if len(leaves) != len(rule.shapes):
+    raise checks.UsageError(
+      f"The gradients have {len(leaves)} leaves and the parameters {len(rule.shapes)}. "
+      "Pass the gradients of the parameters that were given to tx.init."
+    )
+  examples = jnp.shape(leaves[0][1])[:1]
+  for (path, g), shape in zip(leaves, rule.shapes, strict=True):
+    if not examples or jnp.shape(g) != examples + shape:
+      averaged = ": it looks already averaged" if jnp.shape(g) == shape else ""
+      raise checks.UsageError(
+        f"The gradient {path_name(path)!r} has shape {jnp.shape(g)} for a parameter of "
+        f"shape {shape}{averaged}. Clipping needs per-example gradients, with one "
+        "leading axis of examples on every leaf: use jax.vmap(jax.grad(loss), (None, "
+        "0)) or dpgeo.clipped_sum(loss)."
+      )
+  return examples[0]
+
+
+def as_mask(mask: Any, examples: int) -> Bool[Array, " examples"]:
+  """`mask` as booleans, so that it can never act as a weight above one."""
+  if mask is None:
+    return jnp.ones(examples, bool)
+  mask = jnp.asarray(mask)
+  if mask.shape != (examples,):
+    raise checks.UsageError(
+      f"mask has shape {mask.shape} for {examples} examples. Pass one boolean for each."
+    )
+  return mask.astype(bool)
+
+
+def check_clip_norm(clip_norm: Any) -> float:
+  """Returns the bound, which must be known when the step is traced."""
+  if isinstance(clip_norm, jax.Array):
+    raise checks.UsageError(
+      "clip_norm is a JAX array, but must be a Python number. With "
+      "optax.inject_hyperparams, pass static_args=('clip_norm', 'key')."
+    )
+  # Below 1e-9, the squares of gradients that need clipping could underflow.
+  return checks.number("clip_norm", clip_norm, 1e-9, ends="[]", advice="0.1 is usual.")
+
+
+def check_same_rule(found: ClipRule, expected: ClipRule) -> None:
+  """Refuses a sum that was clipped otherwise than its consumer assumes."""
+  if found != expected:
+    raise checks.UsageError(
+      f"This ClippedSum (clip_norm={found.bound:g}) was clipped for another optimizer "
+      f"(here clip_norm={expected.bound:g}; blocks and coordinates must match too). "
+      "Give dpgeo.clipped_sum the state of the optimizer that takes the sum."
+    )

@@ -1,0 +1,74 @@
+"""Keeps the mechanism single under `pmap` and `shard_map`: one sum and one noise."""
+
+from collections.abc import Hashable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from dpgeo import checks
+from dpgeo.trees import Tree
+
+AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
+
+
+def mapped_axes() -> tuple[Hashable, ...]:
+  """The axes of the `pmap` or `shard_map` that is being traced."""
+  return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def per_device(tree: Tree) -> Tree:
+  """Marks `tree` as each device's own.
+
+  Under `shard_map`, the gradient with respect to a replicated value is summed across
+  devices, which would mix examples before they are clipped.
+  """
+
+  def mark(x: Array) -> Array:
+    shared = tuple(a for a in mapped_axes() if _is_replicated(x, a))
+    return jax.lax.pcast(x, shared, to="varying") if shared else x
+
+  return jax.tree.map(mark, tree)
+
+
+def sum_across(summed: Tree, axis_name: AxisName) -> Tree:
+  """Adds the devices' clipped sums. Refuses to skip that, or to do it twice."""
+  axes, leaves = _as_tuple(axis_name), jax.tree.leaves(summed)
+  for axis in mapped_axes():
+    if jax.lax.axis_size(axis) == 1:
+      continue
+    replicated = [_is_replicated(x, axis) for x in leaves]
+    if axis in axes and any(replicated):
+      raise checks.UsageError(
+        f"The gradients were already summed across the devices of axis {axis!r}: by a "
+        "psum, or by shard_map, which does so before clipping when parameters are "
+        "replicated. Use dpgeo.clipped_sum, or differentiate with respect to "
+        f"jax.lax.pcast(params, {axis!r}, to='varying'), and leave the sum to axis_name."
+      )
+    if axis not in axes and not all(replicated):
+      raise checks.UsageError(
+        f"The optimizer runs on each device of axis {axis!r}, but axis_name="
+        f"{axis_name!r}, so each would release its own sum. Name the axis in pmap or "
+        "shard_map, pass it as axis_name=, and do not psum the gradients yourself."
+      )
+  return jax.lax.psum(summed, axes) if axes else summed
+
+
+def from_first_device(x: Array, axis_name: AxisName) -> Array:
+  """The first device's `x`. Each device that ran `tx.init` drew its own secret."""
+  if not (axes := _as_tuple(axis_name)):
+    return x
+  return jax.lax.psum(jnp.where(jax.lax.axis_index(axes) == 0, x, 0), axes)
+
+
+def _is_replicated(x: Array, axis: Hashable) -> bool:
+  """Whether JAX knows `x` to be the same along `axis`. Under `pmap` it never does."""
+  varying = lambda y: jax.typeof(y).manual_axis_type.varying  # noqa: E731
+  return axis in varying(jax.lax.axis_index(axis)) and axis not in varying(x)
+
+
+def _as_tuple(axis_name: AxisName) -> tuple[Hashable, ...]:
+  if axis_name is None:
+    return ()
+  return axis_name if isinstance(axis_name, tuple) else (axis_name,)

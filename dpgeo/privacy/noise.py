@@ -1,0 +1,132 @@
+"""Gaussian noise on a clipped sum. Everything after it is post-processing."""
+
+import inspect
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from dpgeo import checks
+from dpgeo.privacy import devices, randomness
+from dpgeo.privacy.clipping import ClippedSum, check_clip_norm
+from dpgeo.privacy.plan import PrivacyPlan, check_plan, pack
+from dpgeo.trees import Tree
+
+
+class NoiseState(NamedTuple):
+  """The mechanism's ledger. It holds the noise secret: never log or publish it."""
+
+  count: Int[Array, ""]  # type: ignore[assignment]
+  secret: randomness.Secret
+  plan: UInt32[Array, "6 2"]  # Exact, for the accountant.
+  steps: Int[Array, ""]
+  noise_multiplier: Float[Array, ""]
+  clip_norm: Float[Array, ""]
+  mismatched: Bool[Array, ""]  # Was it ever updated under another plan or bound?
+
+  def __repr__(self) -> str:
+    return f"NoiseState(count={self.count}, secret=<hidden>)"
+
+
+def add_noise(
+  plan: PrivacyPlan,
+  *,
+  clip_norm: float,
+  key: Array | None = None,
+  axis_name: devices.AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+  """Releases a `ClippedSum`: g̃ = (sum + σC·z)/b with z ~ N(0, I).
+
+  b is the expected lot size, since the drawn one is not public. σ and the last step
+  are read from the state, so a restored state keeps to its own plan. A jitted step
+  cannot raise: past the last step, or when the state was made for another sampling
+  rate or bound, the data contributes zero and `spent` raises. See `privatize` for the
+  arguments.
+  """
+  check_plan(plan)
+  bound = check_clip_norm(clip_norm)
+  randomness.check_key(key)
+  _refuse_injected(key)
+  if plan.noise_multiplier > 0 and math.isinf(bound):
+    raise checks.UsageError(
+      "clip_norm=inf gives no privacy, whatever the noise. Use a finite clip_norm, or "
+      "turn the noise off as well with epsilon=inf."
+    )
+  bits = pack(plan)
+
+  def init(params: Tree) -> NoiseState:
+    del params
+    return NoiseState(
+      count=jnp.zeros((), jnp.int32),
+      secret=randomness.new_secret(key, randomness.Stream.NOISE),
+      plan=jnp.asarray(bits),
+      steps=jnp.int32(plan.steps),
+      noise_multiplier=jnp.float32(plan.noise_multiplier),
+      clip_norm=jnp.float32(bound),
+      mismatched=jnp.array(False),
+    )
+
+  def update(
+    updates: ClippedSum, state: NoiseState, params: Tree = None, **_: Any
+  ) -> tuple[Tree, NoiseState]:
+    del params
+    _check_input(updates, bound)
+    same_sampling = jnp.all(state.plan[:2] == bits[:2])  # N and b.
+    matches = same_sampling & (state.clip_norm == jnp.float32(bound))
+    allowed = matches & (state.count < state.steps)
+    stddev = state.noise_multiplier * (bound if math.isfinite(bound) else 0.0)
+    secret = devices.from_first_device(state.secret, axis_name)
+
+    noise = optax.tree.random_like(
+      randomness.step_key(secret, state.count), updates.total
+    )
+    released = jax.tree.map(
+      lambda total, z: (jnp.where(allowed, total, 0) + stddev * z) / plan.lot_size,
+      updates.total,
+      noise,
+    )
+    return released, state._replace(
+      count=optax.safe_increment(state.count), mismatched=state.mismatched | ~matches
+    )
+
+  return optax.GradientTransformationExtraArgs(init, update)
+
+
+def noise_stddev(plan: PrivacyPlan, clip_norm: float) -> float:
+  """τ = σC/b, the standard deviation of the noise in each released coordinate."""
+  check_plan(plan)
+  bound = check_clip_norm(clip_norm)
+  return plan.noise_multiplier * bound / plan.lot_size if plan.noise_multiplier else 0.0
+
+
+def _check_input(updates: Any, bound: float) -> None:
+  if not isinstance(updates, ClippedSum):
+    raise checks.UsageError(
+      f"add_noise takes a ClippedSum, not {type(updates).__name__}. Put clip_and_sum "
+      "directly before it, or use dpgeo.privatize, which is both."
+    )
+  if updates.bound != bound:
+    raise checks.UsageError(
+      f"The sum was clipped to {updates.bound:g}, but the noise is for clip_norm="
+      f"{bound:g}. Use one clip_norm, and the state from this optimizer's init."
+    )
+
+
+def _refuse_injected(key: Array | None) -> None:
+  """Refuses a key that `optax.inject_hyperparams` is about to copy into its state.
+
+  It passes the key on unchanged, so only the call stack tells.
+  """
+  frame = inspect.currentframe() if key is not None else None
+  while frame is not None:
+    if frame.f_globals.get("__name__") == optax.inject_hyperparams.__module__ and any(
+      value is key for value in frame.f_locals.get("hparams", {}).values()
+    ):
+      raise checks.UsageError(
+        "optax.inject_hyperparams would copy the secret key into state.hyperparams, "
+        "which is often logged. Pass static_args=('clip_norm', 'key')."
+      )
+    frame = frame.f_back

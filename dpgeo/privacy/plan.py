@@ -1,0 +1,146 @@
+"""The one description from which sampler, noise and accountant all derive."""
+
+import dataclasses
+import math
+from typing import Self
+
+import numpy as np
+from jaxtyping import UInt32
+
+from dpgeo import checks
+from dpgeo.privacy import accounting
+
+_MAX_STEPS = 2**31 - 2  # The mechanism counts in int32.
+_MIN_PLD_DELTA = 1e-12  # PLD's truncation and FFT rounding are about 1e-15.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrivacyPlan:
+  """`steps` Poisson lots of expected size `lot_size`, each summed and noised.
+
+  >>> plan = PrivacyPlan.calibrate(
+  ...   num_examples=9919, lot_size=64, steps=300, epsilon=3.0, delta=1e-5
+  ... )
+  >>> round(plan.noise_multiplier, 3), round(plan.epsilon(), 2)
+  (0.641, 3.0)
+
+  Attributes:
+    num_examples: N, the number of training examples. Treated as public.
+    lot_size: b. Each example joins each lot independently with probability b/N.
+    steps: the number of lots.
+    noise_multiplier: σ. The noise on a clipped sum has standard deviation
+      σ·clip_norm. Zero means no privacy, and ε = ∞.
+    delta: δ of the (ε, δ) guarantee. Choose it well below 1/N.
+    accountant: "pld" (privacy loss distributions, tight) or "rdp" (Rényi, looser).
+  """
+
+  num_examples: int
+  lot_size: int
+  steps: int
+  noise_multiplier: float
+  delta: float
+  accountant: str = "pld"
+
+  def __post_init__(self) -> None:
+    checked = {
+      "num_examples": checks.integer("num_examples", self.num_examples),
+      "lot_size": checks.integer("lot_size", self.lot_size),
+      "steps": checks.integer("steps", self.steps),
+      "noise_multiplier": checks.number(
+        "noise_multiplier",
+        self.noise_multiplier,
+        0,
+        2 * accounting.MAX_NOISE,
+        ends="[]",
+      ),
+      "delta": checks.number(
+        "delta", self.delta, 0, 1, advice="Choose it well below 1/num_examples."
+      ),
+    }
+    for name, value in checked.items():  # NumPy scalars become plain numbers.
+      object.__setattr__(self, name, value)
+    checks.choice("accountant", self.accountant, accounting.ACCOUNTANTS)
+    if self.lot_size > self.num_examples:
+      raise checks.UsageError(
+        f"lot_size={self.lot_size} is larger than the data "
+        f"(num_examples={self.num_examples}). Use at most {self.num_examples}."
+      )
+    if self.steps > _MAX_STEPS:
+      raise checks.UsageError(f"steps={self.steps} is too many. Use ≤ {_MAX_STEPS}.")
+    if self.accountant == "pld" and self.delta < _MIN_PLD_DELTA:
+      raise checks.UsageError(
+        f"delta={self.delta:g} is below what the pld accountant resolves. Use at least "
+        f"{_MIN_PLD_DELTA:g}, or accountant='rdp'."
+      )
+
+  @classmethod
+  def calibrate(
+    cls,
+    *,
+    num_examples: int,
+    lot_size: int,
+    steps: int,
+    epsilon: float,
+    delta: float,
+    accountant: str = "pld",
+  ) -> Self:
+    """The plan with the least noise that spends at most `epsilon` (inf: no noise)."""
+    epsilon = checks.number(
+      "epsilon", epsilon, 0, ends="(]", advice="1 to 8 is usual; inf means no privacy."
+    )
+    plan = cls(
+      num_examples=num_examples,
+      lot_size=lot_size,
+      steps=steps,
+      noise_multiplier=0.0,
+      delta=delta,
+      accountant=accountant,
+    )
+    if math.isinf(epsilon):
+      return plan
+    sigma = accounting.noise_multiplier(
+      epsilon, plan.sampling_rate, plan.steps, plan.delta, accountant
+    )
+    return dataclasses.replace(plan, noise_multiplier=sigma)
+
+  @property
+  def sampling_rate(self) -> float:
+    """q = b/N."""
+    return self.lot_size / self.num_examples
+
+  def epsilon(self, steps: int | None = None) -> float:
+    """ε at `delta` after `steps` lots; by default, after all of them."""
+    steps = self.steps if steps is None else checks.integer("steps", steps, minimum=0)
+    return accounting.epsilon(
+      self.noise_multiplier, self.sampling_rate, steps, self.delta, self.accountant
+    )
+
+
+def pack(plan: PrivacyPlan) -> UInt32[np.ndarray, "6 2"]:
+  """The bits of the plan's fields as float64, a row each: JAX holds these unrounded."""
+  *fields, accountant = dataclasses.astuple(plan)
+  values = np.array([*fields, accounting.ACCOUNTANTS.index(accountant)], "<f8")
+  return values.view("<u4").reshape(6, 2)
+
+
+def unpack(bits: UInt32[np.ndarray, "6 2"]) -> PrivacyPlan:
+  """The inverse of `pack`."""
+  values = np.ascontiguousarray(bits, "<u4").view("<f8").ravel().tolist()
+  num_examples, lot_size, steps, sigma, delta, accountant = values
+  return PrivacyPlan(
+    num_examples=int(num_examples),
+    lot_size=int(lot_size),
+    steps=int(steps),
+    noise_multiplier=sigma,
+    delta=delta,
+    accountant=accounting.ACCOUNTANTS[int(accountant)],
+  )
+
+
+def check_plan(plan: object) -> None:
+  """Refuses anything but a plan, such as a bare noise multiplier."""
+  if not isinstance(plan, PrivacyPlan):
+    raise checks.UsageError(
+      f"plan must be a dpgeo.PrivacyPlan, not {type(plan).__name__}. Make one with "
+      "PrivacyPlan.calibrate(num_examples=, lot_size=, steps=, epsilon=, delta=)."
+    )

@@ -1,0 +1,74 @@
+"""The privacy report: what the guarantee is, and what it leaves out."""
+
+import decimal
+import math
+from typing import Any
+
+from dpgeo.privacy.ledger import find_mechanism, spent
+from dpgeo.privacy.plan import PrivacyPlan
+from dpgeo.trees import Tree
+from dpgeo.version import __version__
+
+FORMAT_VERSION = 1
+
+NOT_COVERED = (
+  "Held-out metrics, and anything else computed from records outside the mechanism.",
+  "Choices made by comparing runs on the same records: each run spends its own ε.",
+  "The number of records, which is treated as public.",
+  "People who appear in several records: the guarantee is for one record.",
+  "Checkpoints and optimizer states, which hold the secrets of the noise.",
+  "Attacks on floating-point noise or on the random generator, which is not "
+  "cryptographic.",
+)
+
+
+def privacy_report(state: Tree) -> dict[str, Any]:
+  """The contents of privacy.json, for the steps that an optimizer really took.
+
+  It assumes that the lots came from `poisson_lots` under the optimizer's plan. JSON has
+  no infinity, so an infinite `epsilon` or `clip_norm` is the string "inf".
+  """
+  rule, _ = find_mechanism(state)
+  cost = spent(state)
+  plan = cost.plan
+  return {
+    "format_version": FORMAT_VERSION,
+    "dpgeo_version": __version__,
+    "private": math.isfinite(cost.epsilon),
+    "guarantee": describe(plan, cost.steps),
+    "epsilon": json_number(cost.epsilon),
+    "delta": plan.delta,
+    "noise_multiplier": plan.noise_multiplier,
+    "clip_norm": json_number(rule.bound),
+    "clip_blocks": len(rule.block_bounds),
+    "num_examples": plan.num_examples,
+    "lot_size": plan.lot_size,
+    "steps": cost.steps,
+    "sampler": "poisson",
+    "accountant": plan.accountant,
+    "adjacency": "add_or_remove_one",
+    "privacy_unit": "record",
+    "not_covered": list(NOT_COVERED),
+  }
+
+
+def describe(plan: PrivacyPlan, steps: int | None = None) -> str:
+  """The guarantee in a sentence."""
+  epsilon = plan.epsilon(steps)
+  if math.isinf(epsilon):
+    return "NO PRIVACY (ε = ∞): the result may reveal its training records."
+  return (
+    f"(ε = {round_up(epsilon)}, δ = {round_up(plan.delta)})-differential privacy for "
+    "adding or removing one record."
+  )
+
+
+def round_up(x: float, digits: int = 3) -> str:
+  """`x` to a few significant digits, never understated."""
+  context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
+  return f"{float(context.create_decimal(repr(x))):g}"
+
+
+def json_number(x: float) -> float | str:
+  """`x`, or "inf", which strict JSON can hold and `float` reads back."""
+  return x if math.isfinite(x) else str(x)

@@ -1,0 +1,120 @@
+"""What "clip" means for one set of parameters: the bound, its blocks and coordinates."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from dpgeo import checks
+from dpgeo.trees import Tree, path_name
+
+# params → (one example's gradient → a pytree of the same shapes, to clip and noise).
+Coordinates: TypeAlias = Callable[[Tree], Callable[[Tree], Tree]]
+
+
+@dataclasses.dataclass(frozen=True)
+class PerMatrix:
+  """Clipping in K blocks that share `clip_norm`.
+
+  Each matrix is a block, and so is each layer of a stacked one. All other leaves
+  together form one more. Block k is clipped to clip_norm·w_k/‖w‖, which is
+  clip_norm/√K for equal weights, so one example still moves the whole by at most
+  `clip_norm`.
+
+  Attributes:
+    matrices: maps the parameters to a pytree of booleans that marks the matrices. By
+      default, every leaf with two or more axes.
+    weights: a pytree like the parameters, or a function that makes one from them, with
+      each matrix's w: a number, or an array over its stacked layers.
+    rest_weight: w of the block of all other leaves.
+  """
+
+  matrices: Callable[[Tree], Tree] | None = None
+  weights: Tree = None
+  rest_weight: float = 1.0
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class ClipRule:
+  """How one example is clipped. Static, and the state of `clip_and_sum`.
+
+  Attributes:
+    bound: C, the bound on one example's whole contribution.
+    shapes: the shape of each leaf.
+    blocks: for each leaf, its block, or one block for each stacked layer.
+    block_bounds: the bound of each block. Their squares add up to C².
+    coordinates: applied to each example's gradient before it is clipped.
+  """
+
+  bound: float
+  shapes: tuple[tuple[int, ...], ...] = dataclasses.field(repr=False)
+  blocks: tuple[tuple[int, ...], ...] = dataclasses.field(repr=False)
+  block_bounds: tuple[float, ...] = dataclasses.field(repr=False)
+  coordinates: Coordinates | None
+
+  def scales(
+    self,
+    squared_norms: list[Float[Array, "examples _"]],
+    mask: Bool[Array, " examples"],
+  ) -> list[Float[Array, "examples _"]]:
+    """For each leaf, the factors min(1, bound/norm) of its blocks.
+
+    An example that is masked, or has any norm that is not finite, gets zeros.
+    """
+    per_layer = jnp.concatenate(squared_norms, axis=1)
+    squares = jax.ops.segment_sum(
+      per_layer.T, np.concatenate(self.blocks), len(self.block_bounds)
+    ).T
+    norms, bounds = jnp.sqrt(squares), jnp.array([self.block_bounds], squares.dtype)
+    keep = mask & jnp.isfinite(norms).all(axis=1)
+    scale = jnp.where(keep[:, None], jnp.where(norms > bounds, bounds / norms, 1), 0)
+    return [scale[:, np.array(blocks)] for blocks in self.blocks]
+
+
+def make_rule(
+  params: Tree, bound: float, clipping: str | PerMatrix, coordinates: Coordinates | None
+) -> ClipRule:
+  """Lays `clipping` out over the leaves of `params`."""
+  shapes = tuple(jnp.shape(x) for x in jax.tree.leaves(params))
+  if not shapes:
+    raise checks.UsageError("params holds no arrays. Pass the parameters to train.")
+  if clipping == "global":
+    return ClipRule(bound, shapes, ((0,),) * len(shapes), (bound,), coordinates)
+  spec = clipping if isinstance(clipping, PerMatrix) else PerMatrix()
+
+  weights: list[float] = []
+  own_blocks = []
+  for layers in _matrix_weights(params, spec):
+    own_blocks.append(tuple(range(len(weights), len(weights) + len(layers))))
+    weights += layers
+  blocks = tuple(own or (len(weights),) for own in own_blocks)
+  if not all(own_blocks):
+    weights.append(checks.number("rest_weight", spec.rest_weight, 0))
+  bounds = tuple(bound * w / math.hypot(*weights) for w in weights)
+  return ClipRule(bound, shapes, blocks, bounds, coordinates)
+
+
+def _matrix_weights(params: Tree, spec: PerMatrix) -> list[list[float]]:
+  """For each leaf, the weights of its layers; none if it is not a matrix."""
+  leaves, structure = jax.tree.flatten_with_path(params)
+
+  def per_leaf(option: Tree, default: object) -> list:
+    if option is None:
+      return [default] * len(leaves)
+    return structure.flatten_up_to(option(params) if callable(option) else option)
+
+  def layers(path: jax.tree_util.KeyPath, x: Array, weight: Tree) -> list[float]:
+    stacked = np.broadcast_to(np.asarray(weight), jnp.shape(x)[:-2]).ravel().tolist()
+    return [checks.number(f"weights.{path_name(path)}", w, 0) for w in stacked]
+
+  marks, weights = per_leaf(spec.matrices, True), per_leaf(spec.weights, 1.0)
+  return [
+    layers(path, x, weight) if marked and jnp.ndim(x) >= 2 else []
+    for (path, x), marked, weight in zip(leaves, marks, weights, strict=True)
+  ]

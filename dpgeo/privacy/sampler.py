@@ -1,0 +1,85 @@
+"""Poisson lots: the sampling that the accountant assumes."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool
+from scipy import stats
+
+from dpgeo import checks
+from dpgeo.privacy import randomness
+from dpgeo.privacy.plan import PrivacyPlan, check_plan
+from dpgeo.trees import Tree, path_name
+
+
+def poisson_lots(
+  plan: PrivacyPlan, data: Tree, *, key: Array | None = None, start: int = 0
+) -> Iterator[tuple[Tree, Bool[np.ndarray, " rows"]]]:
+  """Yields `(batch, mask)` for each of the plan's steps.
+
+  Each example joins each lot independently with probability `plan.sampling_rate`. The
+  lot fills the first rows of `batch`; the others are zero, and false in `mask`. All
+  batches have one size, except in about one run in ten thousand, where a lot outgrows
+  it and its batch doubles. No sampled example is ever dropped.
+
+  Args:
+    plan: the plan that the optimizer was built with.
+    data: a pytree of arrays whose first axes have length `plan.num_examples`.
+    key: determines the lots, and must stay secret. By default the operating system
+      supplies the randomness.
+    start: the first step. With the same `key`, the lots continue where they stopped.
+  """
+  check_plan(plan)
+  if checks.integer("start", start, minimum=0) > plan.steps:
+    raise checks.UsageError(
+      f"start={start} is past the plan's {plan.steps} steps. Use at most {plan.steps}."
+    )
+  data = jax.tree.map(np.asarray, data)
+  _check_length(plan, data)
+  if key is None:
+    secret = np.random.SeedSequence().entropy
+  else:
+    secret = np.asarray(randomness.new_secret(key, randomness.Stream.SAMPLING)).tolist()
+  rows = _usual_rows(plan)
+
+  def lot(step: int) -> tuple[Tree, np.ndarray]:
+    rng = np.random.default_rng(np.random.SeedSequence(secret, spawn_key=(step,)))
+    # A binomial size and a uniform subset of it are N coin flips, in O(b) time.
+    size = rng.binomial(plan.num_examples, plan.sampling_rate)
+    members = rng.choice(plan.num_examples, size, replace=False)
+    return _padded(data, members, rows)
+
+  return map(lot, range(start, plan.steps))
+
+
+def _usual_rows(plan: PrivacyPlan) -> int:
+  """A batch size that all the plan's lots fit with probability 0.9999."""
+  largest = stats.binom.isf(1e-4 / plan.steps, plan.num_examples, plan.sampling_rate)
+  return 8 * -(-int(largest) // 8)  # A multiple of 8 splits evenly over devices.
+
+
+def _padded(data: Tree, members: np.ndarray, rows: int) -> tuple[Tree, np.ndarray]:
+  while rows < len(members):
+    rows *= 2
+
+  def gather(x: np.ndarray) -> np.ndarray:
+    batch = np.zeros((rows, *x.shape[1:]), x.dtype)
+    batch[: len(members)] = x[members]
+    return batch
+
+  return jax.tree.map(gather, data), np.arange(rows) < len(members)
+
+
+def _check_length(plan: PrivacyPlan, data: Tree) -> None:
+  leaves = jax.tree.leaves_with_path(data)
+  if not leaves:
+    raise checks.UsageError("data holds no arrays. Pass a pytree of arrays.")
+  for path, x in leaves:
+    if x.shape[:1] != (plan.num_examples,):
+      name = ".".join(filter(None, ["data", path_name(path)]))
+      raise checks.UsageError(
+        f"{name} has shape {x.shape}, but the plan is for num_examples="
+        f"{plan.num_examples}. Pass arrays with one row per example, and build the "
+        "plan from their length."
+      )

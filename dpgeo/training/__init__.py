@@ -1,0 +1,6 @@
+"""Runs a config: the step, the loop, checkpoints and the run's folder."""
+
+from dpgeo.training.config import default_config
+from dpgeo.training.run import train
+
+__all__ = ["default_config", "train"]

@@ -1,0 +1,143 @@
+"""Every setting of a run, with its default. docs/training.md explains them."""
+
+import math
+from typing import Any
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from dpgeo import checks
+from dpgeo.privacy.report import json_number
+
+
+def default_config() -> ConfigDict:
+  """The settings that a config file starts from, locked against typos."""
+  return ConfigDict(
+    {
+      "seed": 0,  # Public: it draws LoRA's start. Noise and lots never use it.
+      "model": {"name": "openai-community/gpt2", "dtype": "auto"},
+      "lora": {
+        "rank": placeholder(int),  # 0 trains all weights. Unset: 16 for prism, else 0.
+        "alpha": placeholder(float),
+        "dropout": 0.0,
+        "targets": "qkv,up,down",
+        "start": "spectral",
+      },
+      "data": {
+        "task": "clinic",
+        "train": "",
+        "eval": "",
+        "max_length": 100,
+        "max_eval_records": placeholder(int),
+      },
+      "privacy": {
+        "epsilon": 8.0,
+        "delta": 1e-5,
+        "lot_size": 1024,
+        "clip_norm": 0.1,
+        "clipping": "global",
+        "accountant": "pld",
+      },
+      "optimizer": {
+        "name": "dp_adam",
+        "learning_rate": 2e-3,
+        "schedule": "constant",
+        "warmup_steps": 0,
+        # Each optimizer takes those of the rest that it has, and that are set.
+        "weight_decay": 0.0,
+        "adam_learning_rate": placeholder(float),
+        "momentum": placeholder(float),
+        "b1": placeholder(float),
+        "b2": placeholder(float),
+        "subtract_noise": False,
+        "variance_floor": placeholder(float),
+        "newton_schulz": {
+          "steps": 5,
+          "degree": 2,
+          "polynomial": "taylor",
+          "normalization": "frobenius",
+        },
+        "match_adam_rms": True,
+        "probes": 1,
+        "correct_for": "buffer",
+        "floor": "constant",
+        "floor_scale": 0.5,
+      },
+      "train": {
+        "steps": 100,
+        "microbatch_size": 8,
+        "eval_every": 0,
+        "checkpoint_every": 50,
+        "diagnostics": False,
+      },
+    }
+  ).lock()
+
+
+def check_config(config: ConfigDict) -> None:
+  """Checks the settings that nothing else would before the model is loaded."""
+  for name in flatten(config):
+    check_field(name)
+  for name, minimum in (
+    ("seed", 0),
+    ("data.max_length", 2),
+    ("optimizer.warmup_steps", 0),
+    ("privacy.lot_size", 1),
+    ("train.checkpoint_every", 0),
+    ("train.eval_every", 0),
+    ("train.microbatch_size", 1),
+    ("train.steps", 1),
+  ):
+    checks.integer(name, config[name], minimum=minimum)
+  for name, minimum in (("data.max_eval_records", 0), ("lora.rank", 0)):
+    if config[name] is not None:
+      checks.integer(name, config[name], minimum=minimum)
+  checks.choice("model.dtype", config.model.dtype, ("auto", "float32", "bfloat16"))
+  if config.optimizer.name == "prism" and not lora_rank(config):
+    raise checks.UsageError("lora.rank=0, but prism trains adapters. Use a rank ≥ 1.")
+  if config.optimizer.name == "prism" and config.lora.start == "zero":
+    raise checks.UsageError(
+      "lora.start='zero' gives lora_b = 0, from which prism cannot move. Use 'spectral' "
+      "or 'random'."
+    )
+
+
+def check_field(name: str) -> None:
+  """Refuses a setting that does not exist, which would otherwise be ignored."""
+  fields = flatten(default_config())
+  if name not in fields:
+    section = [f for f in fields if f.startswith(name.partition(".")[0] + ".")]
+    raise checks.UsageError(
+      f"The config has no field {name!r}.{checks.suggestion(name, fields)} Use one of: "
+      f"{', '.join(section or fields)}."
+    )
+
+
+def lora_rank(config: ConfigDict) -> int:
+  """The adapters' rank, or 0 if all weights are trained."""
+  if config.lora.rank is None:
+    return 16 if config.optimizer.name == "prism" else 0
+  return config.lora.rank
+
+
+def to_json(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
+  """The settings as nested dicts of what strict JSON can hold."""
+
+  def plain(value: Any) -> Any:
+    if isinstance(value, ConfigDict | dict):
+      return to_json(value)
+    infinite = isinstance(value, float) and not math.isfinite(value)
+    return json_number(value) if infinite else value
+
+  return {name: plain(value) for name, value in config.items()}
+
+
+def flatten(config: ConfigDict | dict[str, Any], prefix: str = "") -> dict[str, Any]:
+  """The settings under dotted names."""
+  flat = {}
+  for name, value in to_json(config).items():
+    if isinstance(value, dict):
+      flat |= flatten(value, f"{prefix}{name}.")
+    else:
+      flat[prefix + name] = value
+  return flat

@@ -1,0 +1,80 @@
+"""A run's folder, which separates what may leave the building from what may not."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from dpgeo import checks, files
+
+
+class RunFolder:
+  """The paths of one run.
+
+  Attributes:
+    release: the weights and privacy.json, which the guarantee covers.
+    private: checkpoints, which hold the secrets, and un-noised diagnostics.
+  """
+
+  def __init__(self, root: str | Path) -> None:
+    self.root = Path(root).expanduser()
+    self.release = self.root / "release"
+    self.private = self.root / "private"
+    self.config = self.root / "config.json"
+    self.results = self.root / "results.json"
+    self.metrics = self.root / "metrics.jsonl"
+    self.curves = self.root / "curves.png"
+
+  def finished(self) -> bool:
+    """Whether a run has ended here. results.json is the last thing that it writes."""
+    report = self.release / "privacy.json"
+    return all(path.exists() for path in (self.config, report, self.results))
+
+  def check_no_outputs(self) -> None:
+    """Refuses to start a run over files that it cannot make again."""
+    for path in (self.release, self.config, self.results, self.metrics, self.curves):
+      if path.exists():
+        raise checks.UsageError(
+          f"{path} exists, but no checkpoint belongs to it. Give a new --workdir, so "
+          "that nothing is overwritten."
+        )
+
+  @contextlib.contextmanager
+  def claimed(self) -> Iterator[None]:
+    """Creates the folder, and keeps every other run out of it."""
+    try:
+      self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+      self.private.chmod(0o700)
+      lock = filelock.FileLock(self.private / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+      raise checks.UsageError(
+        f"Another run is using {self.root}. Wait for it, or give a new --workdir."
+      ) from None
+    except OSError as error:
+      raise checks.UsageError(
+        f"Cannot write to {self.root}: {error.strerror}. Give another --workdir."
+      ) from error
+    with lock:
+      yield
+
+  @contextlib.contextmanager
+  def releasing(self) -> Iterator[Path]:
+    """A folder to fill, which then becomes `release` in one step."""
+    partial = self.private / "release.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    yield partial
+    partial.rename(self.release)
+
+  def write_metrics(self, history: list[dict[str, Any]]) -> None:
+    """Replaces metrics.jsonl."""
+    files.write_whole(self.metrics, "".join(json.dumps(row) + "\n" for row in history))
+
+  def append_diagnostics(self, row: dict[str, Any]) -> None:
+    """Adds a line of un-noised statistics."""
+    with (self.private / "diagnostics.jsonl").open("a", encoding="utf-8") as file:
+      file.write(json.dumps(row) + "\n")

@@ -1,0 +1,73 @@
+"""What must stay the same when a run resumes."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from dpgeo import checks
+from dpgeo.data.pairs import Tokens
+from dpgeo.models import hub
+from dpgeo.models.pretrained import Pretrained
+from dpgeo.training.config import flatten
+
+# These change speed and reporting, not the result.
+_FREE = (
+  "train.checkpoint_every",
+  "train.diagnostics",
+  "train.eval_every",
+  "train.microbatch_size",
+)
+# Files may move. Their contents are compared instead.
+_PATHS = ("data.eval", "data.train", "model.name")
+
+
+def identify(
+  config: ConfigDict, pretrained: Pretrained, train: Tokens, held_out: Tokens | None
+) -> dict[str, Any]:
+  """A run's settings and fingerprints. A hash can confirm a guess, so this is private."""
+  model = hashlib.sha256()
+  for path in [pretrained.folder / "config.json", *hub.weight_files(pretrained.folder)]:
+    with path.open("rb") as file:
+      model.update(hashlib.file_digest(file, "sha256").digest())
+  return {
+    "settings": {k: v for k, v in flatten(config).items() if k not in _PATHS},
+    "fingerprints": {
+      "the model": model.hexdigest(),
+      "the training data": _digest(train),
+      "the held-out data": _digest(held_out),
+    },
+  }
+
+
+def check_resumable(
+  stored: dict[str, Any], current: dict[str, Any], root: Path
+) -> None:
+  """Refuses to continue a run with other settings, data or weights."""
+  changes = changed_settings(stored["settings"], current["settings"]) or [
+    f"{name} has changed"
+    for name, digest in stored["fingerprints"].items()
+    if current["fingerprints"][name] != digest
+  ]
+  if changes:
+    raise checks.UsageError(
+      f"{root} holds an unfinished run, but {'; '.join(changes)}. Undo that to resume, "
+      "or give a new --workdir."
+    )
+
+
+def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+  """A phrase for each setting that matters and differs."""
+  return [
+    f"{name} was {value!r} and is now {current.get(name)!r}"
+    for name, value in stored.items()
+    if name not in _FREE and current.get(name) != value
+  ]
+
+
+def _digest(tokens: Tokens | None) -> str:
+  digest = hashlib.sha256()
+  for array in tokens or ():
+    digest.update(array.tobytes())
+  return digest.hexdigest()

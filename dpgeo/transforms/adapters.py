@@ -1,0 +1,85 @@
+"""Finds LoRA factors in any pytree.
+
+An adapter is two sibling leaves, `lora_a` (…, in, r) and `lora_b` (…, r, out); leading
+axes are stacked layers. Everything past this module sees `Pair(A, B)` with A = `lora_a`
+and B = `lora_b`ᵀ.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dpgeo import checks
+from dpgeo.geometry.fixed_rank import Pair
+from dpgeo.transforms.batching import map_by_shape
+from dpgeo.trees import Tree, path_names, widen
+
+_FACTORS = ("lora_a", "lora_b")
+
+
+class Adapter(NamedTuple):
+  """An adapter's name, and its factors' positions among the leaves of a pytree."""
+
+  name: str
+  a: int
+  b: int
+
+
+def lora_factors(params: Tree) -> Tree:
+  """Marks the leaves that are LoRA factors."""
+  return jax.tree.map_with_path(
+    lambda path, _: any(name in _FACTORS for name in path_names(path)), params
+  )
+
+
+def find_adapters(params: Tree) -> list[Adapter]:
+  """Every adapter in `params`, which must hold at least one."""
+  leaves = jax.tree.leaves_with_path(params)
+  siblings: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, int]] = {}
+  for i, (path, _) in enumerate(leaves):
+    names = path_names(path)
+    # The factor's name need not be last: NNX wraps each array in a variable.
+    if hits := [at for at, name in enumerate(names) if name in _FACTORS]:
+      at = hits[-1]
+      siblings.setdefault((names[:at], names[at + 1 :]), {})[names[at]] = i
+  if not siblings:
+    raise checks.UsageError(
+      "The parameters hold no LoRA factors. Name each adapter's leaves lora_a "
+      "(…, in, r) and lora_b (…, r, out), or use dp_adam or dp_muon for whole matrices."
+    )
+
+  adapters = []
+  for (prefix, _), found in siblings.items():
+    name = ".".join(prefix)
+    a, b = (jnp.shape(leaves[found[f]][1]) if f in found else () for f in _FACTORS)
+    if min(len(a), len(b)) < 2 or a[:-2] != b[:-2] or a[-1] != b[-2]:
+      raise checks.UsageError(
+        f"The adapter {name!r} has lora_a: {a or 'missing'} and lora_b: "
+        f"{b or 'missing'}. Give it both, with shapes (…, in, r) and (…, r, out)."
+      )
+    adapters.append(Adapter(name, found["lora_a"], found["lora_b"]))
+  return adapters
+
+
+def get_pairs(tree: Tree) -> list[Pair]:
+  """Each adapter's leaves, in the order of `find_adapters`."""
+  leaves = jax.tree.leaves(tree)
+  return [
+    Pair(widen(leaves[a]), widen(leaves[b]).mT) for _, a, b in find_adapters(tree)
+  ]
+
+
+def set_pairs(tree: Tree, pairs: list[Pair]) -> Tree:
+  """`tree` with its adapters' leaves replaced."""
+  leaves, structure = jax.tree.flatten(tree)
+  for (_, a, b), pair in zip(find_adapters(tree), pairs, strict=True):
+    leaves[a], leaves[b] = pair.a, pair.b.mT
+  return structure.unflatten(leaves)
+
+
+def map_adapters(fn: Callable[..., Tree], *arguments: list[Tree]) -> list[Tree]:
+  """Calls `fn` on each adapter's arguments, in one batched call for each shape."""
+  stacks = [jax.tree.leaves(first)[0].shape[:-2] for first in arguments[0]]
+  return map_by_shape(fn, list(zip(*arguments, strict=True)), stacks)

@@ -1,0 +1,42 @@
+"""One batched call for all matrices of one shape, whichever leaves they come from."""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpgeo.trees import Tree
+
+
+def map_by_shape(
+  fn: Callable[..., Tree], items: Sequence[tuple], stacks: Sequence[tuple[int, ...]]
+) -> list[Tree]:
+  """`[fn(*item) for item in items]`, where `fn` is written for unstacked arrays.
+
+  Args:
+    fn: a function of pytrees of arrays.
+    items: the arguments of each call.
+    stacks: for each item, the leading axes of stacked layers that all its arrays have.
+      Its results get the same.
+  """
+  groups, flat = collections.defaultdict(list), []
+  for i, (item, stack) in enumerate(zip(items, stacks, strict=True)):
+    flat.append(_restack(item, stack, (math.prod(stack),)))
+    groups[tuple((x.shape[1:], x.dtype) for x in jax.tree.leaves(flat[i]))].append(i)
+
+  results: list[Tree] = [None] * len(items)
+  for members in groups.values():
+    joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), *(flat[i] for i in members))
+    leaves, structure = jax.tree.flatten(jax.vmap(fn)(*joined))
+    sizes = [math.prod(stacks[i]) for i in members]
+    parts = [jnp.split(x, np.cumsum(sizes)[:-1]) for x in leaves]
+    for i, size, *own in zip(members, sizes, *parts, strict=True):
+      results[i] = _restack(structure.unflatten(own), (size,), stacks[i])
+  return results
+
+
+def _restack(tree: Tree, old: tuple[int, ...], new: tuple[int, ...]) -> Tree:
+  return jax.tree.map(lambda x: x.reshape(new + x.shape[len(old) :]), tree)

@@ -1,0 +1,127 @@
+"""The links of DP-Muon and DP-MuonBC (Kim and Fan, arXiv 2605.12994)."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Int
+
+from dpgeo import checks
+from dpgeo.geometry.newton_schulz import (
+  NewtonSchulz,
+  orthogonalize,
+  orthogonalize_debiased,
+)
+from dpgeo.privacy import devices, randomness
+from dpgeo.transforms.batching import map_by_shape
+from dpgeo.trees import Tree, path_name, path_names, widen
+
+_NOT_HIDDEN = re.compile(
+  r"embed|norm|bias|(^|_)(emb|wte|wpe|head|classifier|logits|scale|ln\d*)(_|$)"
+)
+
+
+def hidden_matrices(params: Tree) -> Tree:
+  """Marks the leaves that Muon orthogonalises.
+
+  They are the matrices, with any leading axes taken as stacked layers, except those
+  whose path names an embedding, an output head, a norm or a bias.
+  """
+
+  def is_hidden(path: jax.tree_util.KeyPath, x: Array) -> bool:
+    named = any(_NOT_HIDDEN.search(name.lower()) for name in path_names(path))
+    return jnp.ndim(x) >= 2 and min(jnp.shape(x)[-2:]) > 1 and not named
+
+  return jax.tree.map_with_path(is_hidden, params)
+
+
+def scale_by_newton_schulz(
+  settings: NewtonSchulz | None = None,
+) -> optax.GradientTransformation:
+  """M ← Q(M) for each matrix, and each layer of a stacked one."""
+  chosen = settings or NewtonSchulz()
+
+  def update(momentum: Tree, params: Tree) -> Tree:
+    del params
+    return _map_matrices(lambda m: orthogonalize(m, chosen), momentum)
+
+  return optax.stateless(update)
+
+
+class ProbeState(NamedTuple):
+  """The step count, and the stream that the probes are drawn from."""
+
+  count: Int[Array, ""]  # type: ignore[assignment]
+  secret: randomness.Secret
+
+
+def scale_by_newton_schulz_bc(
+  noise_stddev: float,
+  *,
+  momentum: float = 0.0,
+  probes: int = 1,
+  settings: NewtonSchulz | None = None,
+  key: Array | None = None,
+  axis_name: devices.AxisName = None,
+) -> optax.GradientTransformation:
+  """M ← 2Q(M) − (1/2J)·Σ_j [Q(M + ρU_j) + Q(M − ρU_j)], with U_j ~ N(0, I).
+
+  ρ = τ·√((1−β^2t)/(1−β²)) is the standard deviation of the noise in M at step t. The
+  probes are independent of the data and of that noise, so ε is unchanged.
+
+  Args:
+    noise_stddev: τ, from `dpgeo.noise_stddev`.
+    momentum: β of the heavy-ball buffer M. Zero corrects for one step's noise only.
+    probes: J.
+    settings: the map Q.
+    key: makes the probes repeatable.
+    axis_name: the `pmap` or `shard_map` axis, whose devices must use the same probes.
+  """
+  probes = checks.integer("probes", probes)
+  chosen = settings or NewtonSchulz()
+
+  def init(params: Tree) -> ProbeState:
+    del params
+    secret = randomness.new_secret(key, randomness.Stream.PROBES)
+    return ProbeState(jnp.zeros((), jnp.int32), secret)
+
+  def update(
+    updates: Tree, state: ProbeState, params: Tree = None
+  ) -> tuple[Tree, ProbeState]:
+    del params
+    t = optax.safe_increment(state.count)
+    rho = noise_stddev * jnp.sqrt((1 - momentum ** (2 * t)) / (1 - momentum**2))
+    draw = randomness.step_key(devices.from_first_device(state.secret, axis_name), t)
+    keys = jax.tree.map(
+      lambda k, m: jax.random.split(k, m.shape[:-2]),
+      optax.tree.split_key_like(draw, updates),
+      updates,
+    )
+
+    def debias(m: Array, key: Array) -> Array:
+      u = jax.random.normal(key, (probes, *m.shape), m.dtype)
+      return orthogonalize_debiased(m, jnp.asarray(rho, m.dtype) * u, chosen)
+
+    return _map_matrices(debias, updates, keys), ProbeState(t, state.secret)
+
+  return optax.GradientTransformation(init, update)
+
+
+def scale_to_adam_rms() -> optax.GradientTransformation:
+  """Y ← 0.2·√max(m, n)·Y, so that Adam's learning rates carry over."""
+  return optax.stateless_with_tree_map(lambda y, _: 0.2 * max(y.shape[-2:]) ** 0.5 * y)
+
+
+def _map_matrices(fn: Callable[..., Array], tree: Tree, *rest: Tree) -> Tree:
+  for path, m in jax.tree.leaves_with_path(tree):
+    if m.ndim < 2:
+      raise checks.UsageError(
+        f"{path_name(path)!r} has shape {m.shape}, but Newton–Schulz takes matrices. "
+        "Leave it out of the hidden matrices, so that it goes to Adam."
+      )
+  matrices, structure = jax.tree.flatten(tree)
+  items = list(zip(map(widen, matrices), *map(jax.tree.leaves, rest), strict=True))
+  return structure.unflatten(map_by_shape(fn, items, [m.shape[:-2] for m in matrices]))

@@ -1,0 +1,3 @@
+"""The version of dpgeo."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Entry points. Each parses its flags and calls the library."""

@@ -1,0 +1,33 @@
+"""dpgeo: differentially private fine-tuning.
+
+  dpgeo train    fine-tune a model, and write its release and privacy report
+  dpgeo budget   find σ for a target ε, or ε for a given σ
+
+`dpgeo COMMAND --help` lists a command's flags.
+"""
+
+import importlib
+from collections.abc import Sequence
+
+from dpgeo import __version__, checks
+
+from . import command
+
+_COMMANDS = ("budget", "train")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+  """The `dpgeo` console script."""
+  return command.run(_dispatch, arguments)
+
+
+def _dispatch(arguments: list[str]) -> None:
+  name, *rest = arguments or ["--help"]
+  if name in ("-h", "--help", "help"):
+    print(__doc__)
+  elif name == "--version":
+    print(__version__)
+  else:
+    checks.choice("command", name, _COMMANDS)
+    # Imported on demand: `budget` needs neither Flax nor Orbax.
+    importlib.import_module(f".{name}", __package__).main(rest)

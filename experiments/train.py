@@ -1,0 +1,43 @@
+"""Fine-tunes a model privately. The same command resumes an interrupted run.
+
+  dpgeo train --config=quickstart --workdir=runs/demo
+  dpgeo train --config=e2e --config.optimizer.name=dp_muon_bc --workdir=runs/e2e
+
+Any field of the config can be set as --config.section.field=value.
+"""
+
+import os
+from pathlib import Path
+
+from absl import flags
+
+from dpgeo import training
+
+from . import command
+from .config_flag import define_config
+
+
+def main(arguments: list[str]) -> None:
+  values = flags.FlagValues()
+  arguments = define_config(values, arguments)
+  flags.DEFINE_string("workdir", None, "the run's folder.", flag_values=values)
+  flags.DEFINE_string(
+    "data_dir",
+    os.environ.get("DPGEO_DATA_DIR"),
+    "a folder of benchmark files; by default $DPGEO_DATA_DIR, or else they are downloaded.",
+    flag_values=values,
+  )
+  command.parse(values, arguments, __doc__, required=["config", "workdir"])
+
+  results = training.train(values.config, values.workdir, data_dir=values.data_dir)
+
+  if "eval_nll" in results:
+    before, after = results["eval_nll_before"], results["eval_nll"]
+    print(f"Held-out NLL: {before:.3f} → {after:.3f} ({after / before - 1:+.0%})")
+  print(f"Guarantee:    {results['guarantee']}")
+  print(f"Release:      {Path(values.workdir, 'release')}")
+  print(f"Keep secret:  {Path(values.workdir, 'private')}")
+
+
+if __name__ == "__main__":
+  raise SystemExit(command.run(main))
