@@ -15,14 +15,14 @@ def get_config() -> ConfigDict:
   config.model.name = "distilbert/distilgpt2"
   config.lora.rank = 8
   config.data.task = "clinic"
-  config.data.max_length = 48
+  config.data.max_length = 46
   config.privacy.epsilon = 8.0
   config.privacy.lot_size = 32
   config.optimizer.name = "prism"
   config.optimizer.learning_rate = 1e-2  # So few steps need a high rate.
   config.optimizer.schedule = "linear"
-  config.train.steps = 25
+  config.train.steps = 16
   config.train.microbatch_size = 4
-  config.train.eval_every = 10
-  config.train.checkpoint_every = 5
+  config.train.eval_every = 8
+  config.train.checkpoint_every = 4
   return config

@@ -6,6 +6,7 @@ per-example gradients with an optional `mask=`, or the result of `clipped_sum`.
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import optax
@@ -35,8 +36,8 @@ from dpgeo.transforms.prism import (
 )
 from dpgeo.trees import Tree, widen
 
-_Link = optax.GradientTransformation
-_Optimizer = optax.GradientTransformationExtraArgs
+_Link: TypeAlias = optax.GradientTransformation
+_Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def dp_sgd(

@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
     )
 
   names = ("num_examples", "lot_size", "steps", "delta", "accountant")
-  shared = {name: values[name].value for name in names}
+  shared: dict[str, Any] = {name: values[name].value for name in names}
   if values.epsilon is None:
     plan = PrivacyPlan(noise_multiplier=values.noise_multiplier, **shared)
   else:

@@ -12,7 +12,7 @@ from dpgeo.checks import UsageError
 def run(
   main: Callable[[list[str]], None], arguments: Sequence[str] | None = None
 ) -> int:
-  """Runs a command on `arguments`, by default the process's. Returns its exit status."""
+  """Runs a command, by default on the process's arguments. Returns its exit status."""
   for stream in (sys.stdout, sys.stderr):
     if isinstance(stream, io.TextIOWrapper):  # Not every terminal can show ε.
       stream.reconfigure(errors="backslashreplace")

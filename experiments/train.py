@@ -14,22 +14,21 @@ from absl import flags
 from dpgeo import training
 
 from . import command
-from .config_flag import define_config
+from .config_flag import parse_with_config
 
 
 def main(arguments: list[str]) -> None:
   values = flags.FlagValues()
-  arguments = define_config(values, arguments)
   flags.DEFINE_string("workdir", None, "the run's folder.", flag_values=values)
   flags.DEFINE_string(
     "data_dir",
     os.environ.get("DPGEO_DATA_DIR"),
-    "a folder of benchmark files; by default $DPGEO_DATA_DIR, or else they are downloaded.",
+    "a folder of benchmark files; by default $DPGEO_DATA_DIR, or else a download.",
     flag_values=values,
   )
-  command.parse(values, arguments, __doc__, required=["config", "workdir"])
+  config = parse_with_config(values, arguments, __doc__, required=["workdir"])
 
-  results = training.train(values.config, values.workdir, data_dir=values.data_dir)
+  results = training.train(config, values.workdir, data_dir=values.data_dir)
 
   if "eval_nll" in results:
     before, after = results["eval_nll_before"], results["eval_nll"]

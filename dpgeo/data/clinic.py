@@ -1,11 +1,11 @@
-"""Synthetic clinic records and notes, made up by the rules below. No patient is real."""
+"""Synthetic clinic records and notes, made up by fixed rules. No patient is real."""
 
 import itertools
 import random
 
 from dpgeo.data.pairs import TextPair
 
-_SIZES = {"train": 10_000, "eval": 128}
+_SIZES = {"train": 10_000, "eval": 64}
 
 # Complaint, diagnosis and treatment.
 _CASES = (

@@ -29,7 +29,7 @@ class Tokens(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Encoded:
-  """Tokens, and un-noised counts of the records that were cut or lost every target."""
+  """Tokens, and un-noised counts of records that were cut, or lost all targets."""
 
   tokens: Tokens
   truncated: int
@@ -45,7 +45,7 @@ def read_pairs(path: str | Path, prompt: str, completion: str) -> list[TextPair]
       found = [value for name, value in record.items() if name.lower() == column]
       if len(found) != 1 or not isinstance(found[0], str):
         raise checks.UsageError(
-          f"{path}, record {number}: no single text under {column!r}. Give every record "
+          f"{path}, record {number}: no single text under {column!r}. Give each record "
           f"the columns {prompt!r} and {completion!r}, named on the first line."
         )
       values.append(found[0].strip())

@@ -22,14 +22,16 @@ def cholesky_qr(
   bring that down to where a last, exact one is accurate.
   """
   norms = jnp.linalg.norm(a, axis=0)
-  q, r = a / norms[None, :], jnp.diag(norms)
-  identity = jnp.eye(len(r), dtype=a.dtype)
-  shift = 8 * jnp.finfo(a.dtype).eps
-  for relative_shift in (shift, shift, shift, 0):
+  identity = jnp.eye(len(norms), dtype=a.dtype)
+
+  def refine(qr: tuple[Array, Array], shift: Array) -> tuple[tuple[Array, Array], None]:
+    q, r = qr
     gram = dot(q.T, q)
-    step = jnp.linalg.cholesky(gram + relative_shift * jnp.trace(gram) * identity).T
-    q, r = dot(q, triangular_inverse(step)), dot(step, r)
-  return q, r
+    step = jnp.linalg.cholesky(gram + shift * jnp.trace(gram) * identity).T
+    return (dot(q, triangular_inverse(step)), dot(step, r)), None
+
+  shifts = 8 * jnp.finfo(a.dtype).eps * jnp.array([1, 1, 1, 0], a.dtype)
+  return jax.lax.scan(refine, (a / norms[None, :], jnp.diag(norms)), shifts)[0]
 
 
 def triangular_inverse(r: Float[Array, "r r"]) -> Float[Array, "r r"]:

@@ -1,1 +1,1 @@
-"""From the loss of one example to a lot's clipped sum, without holding its gradients."""
+"""From the loss of one example to a lot's clipped sum, in little memory."""

@@ -34,7 +34,7 @@ def clipped_sum(
   strategy: str = "auto",
   diagnostics: bool = False,
 ) -> Callable[..., Any]:
-  """Turns the loss of one example into a function that clips and sums a lot's gradients.
+  """Turns one example's loss into a function that clips and sums a lot's gradients.
 
       summed = clipped_sum(loss)(params, state, batch, *frozen, mask=mask)
       updates, state = tx.update(summed, state, params)
@@ -45,7 +45,7 @@ def clipped_sum(
   each example a `key=` of its own, which is secret and new at every step.
 
   Args:
-    loss: `loss(params, example, *frozen)`, a scalar. It must depend on no other example.
+    loss: `loss(params, example, *frozen)`, a scalar that no other example affects.
     microbatch_size: how many examples are differentiated at once. It changes speed and
       memory, and the result only by rounding.
     strategy: "one_pass" keeps the gradient of each weight matrix and embedding as outer
@@ -112,7 +112,7 @@ def _accumulate(
   if size:
     carry = jax.lax.fori_loop(0, -(-examples // size), add_microbatch, carry)
   totals, clipped, loss_sum = carry
-  summed = ClippedSum(structure.unflatten(totals), rule)
+  summed = ClippedSum(jax.tree.unflatten(structure, totals), rule)
   return summed, Diagnostics(examples, clipped, loss_sum)
 
 

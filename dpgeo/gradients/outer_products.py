@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int
 
 from dpgeo.trees import wide_dtype, widen
 
-# Longer rows (a vocabulary) are summed in chunks, which shortens the worst-case chain of
-# roundings from their length to about one chunk's.
+# Longer rows (a vocabulary) are summed in chunks, which shortens the worst-case chain
+# of roundings from their length to about one chunk's.
 _LONG_ROW, _CHUNK = 4096, 1024
 
 # Added to each row's norm, for squares that underflow.

@@ -8,7 +8,7 @@ import huggingface_hub
 
 from dpgeo import checks
 
-# What a release needs beside its weights. None of these, nor safetensors, can hold code.
+# What a release needs beside its weights. Like safetensors, none can hold code.
 SIDE_FILES = (
   "generation_config.json",
   "special_tokens_map.json",

@@ -1,4 +1,4 @@
-"""The decoder's small parts. Products run in the compute type, and the rest in float32."""
+"""The decoder's small parts. Products run in the compute type, the rest in float32."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from dpgeo.models.config import DecoderConfig
 def contract(
   subscripts: str, x: Array, y: Array, dtype: DTypeLike, out: DTypeLike | None = None
 ) -> Array:
-  """An einsum on operands of type `dtype`. float32 means float32, on accelerators too."""
+  """An einsum on operands of type `dtype`. float32 is exact on accelerators too."""
   return jnp.einsum(
     subscripts,
     x.astype(dtype),

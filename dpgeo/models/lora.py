@@ -31,8 +31,8 @@ class LoRA(nnx.Module):
     rank: r.
     alpha: α; by default r.
     dropout: the share of inputs that are dropped when a call is given `rngs`.
-    start: "spectral" for the top r singular directions of `weight`, "random" for a small
-      random matrix of rank r, or "zero" for the usual B = 0.
+    start: "spectral" for the top r singular directions of `weight`, "random" for a
+      small random matrix of rank r, or "zero" for the usual B = 0.
     dtype: the type in which products run. The factors are float32.
     rngs: draws the random starts.
   """

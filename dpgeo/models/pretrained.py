@@ -93,7 +93,7 @@ def _load_weights(
 ) -> None:
   """Fills an abstract model, one tensor at a time."""
   with contextlib.ExitStack() as stack:
-    files = {}
+    files: dict[str, tuple[Any, str]] = {}
     for path in hub.weight_files(folder):
       try:
         file = stack.enter_context(safetensors.safe_open(path, framework="flax"))

@@ -114,6 +114,7 @@ def clip_and_sum(
 
 def _sum_dense(grads: Tree, rule: ClipRule, params: Tree, mask: Any) -> ClippedSum:
   examples = _count_examples(grads, rule)
+  devices.check_unmixed(grads)
   if rule.coordinates is not None:
     if params is None:
       raise checks.UsageError(
@@ -122,7 +123,7 @@ def _sum_dense(grads: Tree, rule: ClipRule, params: Tree, mask: Any) -> ClippedS
     grads = jax.vmap(rule.coordinates(params))(grads)
   leaves, structure = jax.tree.flatten(grads)
   totals, _ = sum_clipped(rule, [Dense(g) for g in leaves], as_mask(mask, examples))
-  return ClippedSum(structure.unflatten(totals), rule)
+  return ClippedSum(jax.tree.unflatten(structure, totals), rule)
 
 
 def _count_examples(grads: Tree, rule: ClipRule) -> int:

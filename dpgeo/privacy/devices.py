@@ -32,19 +32,26 @@ def per_device(tree: Tree) -> Tree:
   return jax.tree.map(mark, tree)
 
 
+def check_unmixed(grads: Tree) -> None:
+  """Refuses per-example gradients that `shard_map` has summed across devices."""
+  for axis in _split_axes():
+    if any(_is_replicated(g, axis) for g in jax.tree.leaves(grads)):
+      raise checks.UsageError(
+        f"The gradients were already summed across devices (axis {axis!r}), before "
+        "clipping: shard_map does that for replicated parameters. Use dpgeo.clipped_sum"
+        f", or differentiate at jax.lax.pcast(params, {axis!r}, to='varying')."
+      )
+
+
 def sum_across(summed: Tree, axis_name: AxisName) -> Tree:
   """Adds the devices' clipped sums. Refuses to skip that, or to do it twice."""
-  axes, leaves = _as_tuple(axis_name), jax.tree.leaves(summed)
-  for axis in mapped_axes():
-    if jax.lax.axis_size(axis) == 1:
-      continue
-    replicated = [_is_replicated(x, axis) for x in leaves]
+  axes = _as_tuple(axis_name)
+  for axis in _split_axes():
+    replicated = [_is_replicated(x, axis) for x in jax.tree.leaves(summed)]
     if axis in axes and any(replicated):
       raise checks.UsageError(
-        f"The gradients were already summed across the devices of axis {axis!r}: by a "
-        "psum, or by shard_map, which does so before clipping when parameters are "
-        "replicated. Use dpgeo.clipped_sum, or differentiate with respect to "
-        f"jax.lax.pcast(params, {axis!r}, to='varying'), and leave the sum to axis_name."
+        f"The clipped sum was already summed across the devices of axis {axis!r}. "
+        "Remove the psum: axis_name= does it."
       )
     if axis not in axes and not all(replicated):
       raise checks.UsageError(
@@ -60,6 +67,10 @@ def from_first_device(x: Array, axis_name: AxisName) -> Array:
   if not (axes := _as_tuple(axis_name)):
     return x
   return jax.lax.psum(jnp.where(jax.lax.axis_index(axes) == 0, x, 0), axes)
+
+
+def _split_axes() -> list[Hashable]:
+  return [axis for axis in mapped_axes() if jax.lax.axis_size(axis) > 1]
 
 
 def _is_replicated(x: Array, axis: Hashable) -> bool:

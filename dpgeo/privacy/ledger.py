@@ -27,7 +27,7 @@ class Spent:
 
 
 def spent(state: Tree) -> Spent:
-  """The privacy that an optimizer has spent, from its state alone. Call outside `jit`."""
+  """The privacy that an optimizer has spent, from its state. Call outside `jit`."""
   _, noise = find_mechanism(state)
   # Under pmap, each leaf has a leading axis of replicas.
   plan = unpack(np.asarray(noise.plan).reshape(-1, 6, 2)[0])
@@ -41,7 +41,7 @@ def spent(state: Tree) -> Spent:
     )
   if steps > plan.steps:
     raise checks.UsageError(
-      f"The optimizer took {steps} steps, past its plan's {plan.steps}. The extra steps "
+      f"The optimizer took {steps} steps, past its plan's {plan.steps}. Those beyond "
       f"saw noise alone, so ε is still {plan.epsilon():.4g}. To train for longer, "
       "calibrate a plan for all the steps and start again."
     )

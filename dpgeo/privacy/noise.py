@@ -1,5 +1,6 @@
 """Gaussian noise on a clipped sum. Everything after it is post-processing."""
 
+import collections
 import inspect
 import math
 from typing import Any, NamedTuple
@@ -80,9 +81,7 @@ def add_noise(
     stddev = state.noise_multiplier * (bound if math.isfinite(bound) else 0.0)
     secret = devices.from_first_device(state.secret, axis_name)
 
-    noise = optax.tree.random_like(
-      randomness.step_key(secret, state.count), updates.total
-    )
+    noise = _normal_like(randomness.step_key(secret, state.count), updates.total)
     released = jax.tree.map(
       lambda total, z: (jnp.where(allowed, total, 0) + stddev * z) / plan.lot_size,
       updates.total,
@@ -100,6 +99,17 @@ def noise_stddev(plan: PrivacyPlan, clip_norm: float) -> float:
   check_plan(plan)
   bound = check_clip_norm(clip_norm)
   return plan.noise_multiplier * bound / plan.lot_size if plan.noise_multiplier else 0.0
+
+
+def _normal_like(key: Array, tree: Tree) -> Tree:
+  """Independent standard normals. One draw for each shape compiles far sooner."""
+  kinds = collections.Counter((x.shape, x.dtype) for x in jax.tree.leaves(tree))
+  keys = jax.random.split(key, len(kinds))
+  draws = {
+    (shape, dtype): iter(jax.random.normal(own_key, (count, *shape), dtype))
+    for own_key, ((shape, dtype), count) in zip(keys, kinds.items(), strict=True)
+  }
+  return jax.tree.map(lambda x: next(draws[x.shape, x.dtype]), tree)
 
 
 def _check_input(updates: Any, bound: float) -> None:

@@ -1,4 +1,4 @@
-"""What "clip" means for one set of parameters: the bound, its blocks and coordinates."""
+"""What "clip" means for one set of parameters: bound, blocks and coordinates."""
 
 import dataclasses
 import math
@@ -107,7 +107,8 @@ def _matrix_weights(params: Tree, spec: PerMatrix) -> list[list[float]]:
   def per_leaf(option: Tree, default: object) -> list:
     if option is None:
       return [default] * len(leaves)
-    return structure.flatten_up_to(option(params) if callable(option) else option)
+    tree = option(params) if callable(option) else option
+    return structure.flatten_up_to(tree)  # type: ignore[attr-defined]
 
   def layers(path: jax.tree_util.KeyPath, x: Array, weight: Tree) -> list[float]:
     stacked = np.broadcast_to(np.asarray(weight), jnp.shape(x)[:-2]).ravel().tolist()

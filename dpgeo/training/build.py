@@ -106,8 +106,8 @@ def tokens(
   if encoded.truncated:
     say(
       f"{encoded.truncated:,} {kind} records were cut to data.max_length={length} "
-      f"tokens, and {encoded.without_target:,} of them lost their whole target. (ε does "
-      "not cover these counts.)"
+      f"tokens, and {encoded.without_target:,} of them lost their whole target. "
+      "(ε does not cover these counts.)"
     )
   return encoded.tokens
 

@@ -52,7 +52,7 @@ class Checkpoints:
     """The newest checkpoint's state."""
     template = _by_name(like)
     arrays = self._restore(state=ocp.args.StandardRestore(template))
-    return jax.tree.structure(like).unflatten([arrays[name] for name in template])
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[n] for n in template])
 
   def close(self) -> None:
     """Releases Orbax's threads."""

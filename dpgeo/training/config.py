@@ -97,8 +97,8 @@ def check_config(config: ConfigDict) -> None:
     raise checks.UsageError("lora.rank=0, but prism trains adapters. Use a rank ≥ 1.")
   if config.optimizer.name == "prism" and config.lora.start == "zero":
     raise checks.UsageError(
-      "lora.start='zero' gives lora_b = 0, from which prism cannot move. Use 'spectral' "
-      "or 'random'."
+      "lora.start='zero' gives lora_b = 0, from which prism cannot move. Use "
+      "'spectral' or 'random'."
     )
 
 
@@ -134,7 +134,7 @@ def to_json(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
 
 def flatten(config: ConfigDict | dict[str, Any], prefix: str = "") -> dict[str, Any]:
   """The settings under dotted names."""
-  flat = {}
+  flat: dict[str, Any] = {}
   for name, value in to_json(config).items():
     if isinstance(value, dict):
       flat |= flatten(value, f"{prefix}{name}.")

@@ -26,7 +26,7 @@ _PATHS = ("data.eval", "data.train", "model.name")
 def identify(
   config: ConfigDict, pretrained: Pretrained, train: Tokens, held_out: Tokens | None
 ) -> dict[str, Any]:
-  """A run's settings and fingerprints. A hash can confirm a guess, so this is private."""
+  """A run's settings and fingerprints. Keep them private: a hash confirms a guess."""
   model = hashlib.sha256()
   for path in [pretrained.folder / "config.json", *hub.weight_files(pretrained.folder)]:
     with path.open("rb") as file:

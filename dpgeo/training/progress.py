@@ -30,7 +30,7 @@ def progress_bar(plan: PrivacyPlan, start: int) -> tqdm:
 
 
 def spent_so_far(plan: PrivacyPlan, step: int) -> str:
-  """A bound on the ε spent. It looks ahead to one of a few marks, as accounting is slow."""
+  """A bound on the ε spent: that at the next of a few marks, as accounting is slow."""
   if math.isinf(plan.epsilon()):
     return "NO PRIVACY"
   stride = math.ceil(plan.steps / _EPSILON_MARKS)

@@ -28,7 +28,7 @@ RESULTS_FORMAT_VERSION = 1
 def train(
   config: ConfigDict, workdir: str | Path, *, data_dir: str | Path | None = None
 ) -> dict[str, Any]:
-  """Runs `config` in `workdir`, resuming if it was interrupted, and returns its results.
+  """Runs `config` in `workdir`, resuming an interrupted run, and returns its results.
 
   Args:
     config: the settings; see `default_config`.
@@ -49,7 +49,8 @@ def train(
   pairs = build.spread(splits.eval, config.data.max_eval_records)
   held_out = build.tokens(config, pretrained, pairs, "held-out") if pairs else None
   state, base = initial_state(pretrained.model, tx)
-  notes = identity.identify(config, pretrained, records, held_out) | {"history": []}
+  notes = identity.identify(config, pretrained, records, held_out)
+  notes["history"] = []
 
   with (
     folder.claimed(),
@@ -94,8 +95,8 @@ def _announce(config: ConfigDict, plan: PrivacyPlan, data: str) -> None:
   )
   if plan.noise_multiplier and plan.delta * plan.num_examples >= 1:
     say(
-      f"Warning: δ = {plan.delta:g} is at least 1/N, which would allow whole records to "
-      f"be published. Set privacy.delta well below {1 / plan.num_examples:.2g}."
+      f"Warning: δ = {plan.delta:g} is at least 1/N, which would allow whole records "
+      f"to be published. Set privacy.delta well below {1 / plan.num_examples:.2g}."
     )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float
@@ -40,17 +41,18 @@ class Base(NamedTuple):
 
 
 Step = Callable[
-  [RunState, Base, Tokens, Bool[Array, " rows"]], tuple[RunState, Diagnostics]
+  [RunState, Base, Tokens, Bool[np.ndarray, " rows"]], tuple[RunState, Diagnostics]
 ]
 
 
 def initial_state(
   model: Decoder, tx: optax.GradientTransformation
 ) -> tuple[RunState, Base]:
-  """Splits a model for training: its adapters if it has any, or else all its weights."""
+  """Splits a model for training: its adapters if it has any, or else all weights."""
   adapted = bool(jax.tree.leaves(nnx.state(model, nnx.LoRAParam)))
   trained = nnx.LoRAParam if adapted else nnx.Param
-  graph, params, lora_start, weights = nnx.split(model, trained, LoRAStart, ...)
+  graph, params, *others = nnx.split(model, trained, LoRAStart, ...)
+  lora_start, weights = others
   secret = jnp.asarray(randomness.os_secret())
   return RunState(params, lora_start, tx.init(params), secret), Base(graph, weights)
 

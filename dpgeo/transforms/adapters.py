@@ -76,7 +76,7 @@ def set_pairs(tree: Tree, pairs: list[Pair]) -> Tree:
   leaves, structure = jax.tree.flatten(tree)
   for (_, a, b), pair in zip(find_adapters(tree), pairs, strict=True):
     leaves[a], leaves[b] = pair.a, pair.b.mT
-  return structure.unflatten(leaves)
+  return jax.tree.unflatten(structure, leaves)
 
 
 def map_adapters(fn: Callable[..., Tree], *arguments: list[Tree]) -> list[Tree]:

@@ -34,7 +34,7 @@ def map_by_shape(
     sizes = [math.prod(stacks[i]) for i in members]
     parts = [jnp.split(x, np.cumsum(sizes)[:-1]) for x in leaves]
     for i, size, *own in zip(members, sizes, *parts, strict=True):
-      results[i] = _restack(structure.unflatten(own), (size,), stacks[i])
+      results[i] = _restack(jax.tree.unflatten(structure, own), (size,), stacks[i])
   return results
 
 

@@ -1,11 +1,14 @@
 """The links of DP-Muon and DP-MuonBC (Kim and Fan, arXiv 2605.12994)."""
 
+import itertools
+import math
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Int
 
@@ -95,17 +98,16 @@ def scale_by_newton_schulz_bc(
     t = optax.safe_increment(state.count)
     rho = noise_stddev * jnp.sqrt((1 - momentum ** (2 * t)) / (1 - momentum**2))
     draw = randomness.step_key(devices.from_first_device(state.secret, axis_name), t)
-    keys = jax.tree.map(
-      lambda k, m: jax.random.split(k, m.shape[:-2]),
-      optax.tree.split_key_like(draw, updates),
-      updates,
-    )
 
-    def debias(m: Array, key: Array) -> Array:
-      u = jax.random.normal(key, (probes, *m.shape), m.dtype)
+    def debias(m: Array, number: Array) -> Array:
+      u = jax.random.normal(
+        jax.random.fold_in(draw, number), (probes, *m.shape), m.dtype
+      )
       return orthogonalize_debiased(m, jnp.asarray(rho, m.dtype) * u, chosen)
 
-    return _map_matrices(debias, updates, keys), ProbeState(t, state.secret)
+    return _map_matrices(debias, updates, _numbered(updates)), ProbeState(
+      t, state.secret
+    )
 
   return optax.GradientTransformation(init, update)
 
@@ -113,6 +115,17 @@ def scale_by_newton_schulz_bc(
 def scale_to_adam_rms() -> optax.GradientTransformation:
   """Y ← 0.2·√max(m, n)·Y, so that Adam's learning rates carry over."""
   return optax.stateless_with_tree_map(lambda y, _: 0.2 * max(y.shape[-2:]) ** 0.5 * y)
+
+
+def _numbered(tree: Tree) -> Tree:
+  """A number of its own for each matrix, and each layer of a stacked one."""
+  numbers = itertools.count()
+  return jax.tree.map(
+    lambda m: np.fromiter(numbers, np.int32, math.prod(m.shape[:-2])).reshape(
+      m.shape[:-2]
+    ),
+    tree,
+  )
 
 
 def _map_matrices(fn: Callable[..., Array], tree: Tree, *rest: Tree) -> Tree:
@@ -124,4 +137,6 @@ def _map_matrices(fn: Callable[..., Array], tree: Tree, *rest: Tree) -> Tree:
       )
   matrices, structure = jax.tree.flatten(tree)
   items = list(zip(map(widen, matrices), *map(jax.tree.leaves, rest), strict=True))
-  return structure.unflatten(map_by_shape(fn, items, [m.shape[:-2] for m in matrices]))
+  return jax.tree.unflatten(
+    structure, map_by_shape(fn, items, [m.shape[:-2] for m in matrices])
+  )

@@ -46,7 +46,7 @@ def random_start(
       starts.random, m=m, n=like.b.shape[-2], rank=rank, singular_value=singular_value
     )
     for _ in stack:
-      start = jax.vmap(start)  # type: ignore[assignment]
+      start = jax.vmap(start)
     return start(jax.random.split(key, tuple(stack)))
 
   pairs = get_pairs(params)
@@ -54,7 +54,7 @@ def random_start(
 
 
 def check_start(params: Tree) -> None:
-  """Refuses an adapter that is off the manifold, where PRISM would stall or give NaN."""
+  """Refuses an adapter off the manifold, where PRISM would stall or give NaN."""
   names, pairs = [adapter.name for adapter in find_adapters(params)], get_pairs(params)
   for a, b in pairs:
     starts.check_rank(a.shape[-1], a.shape[-2], b.shape[-2])
@@ -84,5 +84,5 @@ def _least_singular_value(pair: fixed_rank.Pair) -> float:
   a, b = (np.asarray(x, np.float64) for x in pair)
   if not (np.isfinite(a).all() and np.isfinite(b).all()):
     return np.nan
-  core = np.linalg.qr(a, mode="r") @ np.linalg.qr(b, mode="r").mT
+  core = np.linalg.qr(a).R @ np.linalg.qr(b).R.mT
   return float(np.linalg.svd(core, compute_uv=False).min())

@@ -1,0 +1,31 @@
+"""Settings and fixtures that all tests share."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+hypothesis.settings.register_profile(
+  "seeded", derandomize=True, database=None, deadline=None, max_examples=60
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def data_dir():
+  if not os.environ.get("DPGEO_DATA_DIR"):
+    pytest.skip("DPGEO_DATA_DIR is not set")
+  return Path(os.environ["DPGEO_DATA_DIR"])
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(tmp_path_factory):
+  from tests.tiny_model import write_tiny_gpt2
+
+  return write_tiny_gpt2(tmp_path_factory.mktemp("tiny-gpt2"))

@@ -1,0 +1,126 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+import dpgeo
+from dpgeo.privacy import randomness
+from dpgeo.privacy.ledger import find_mechanism
+from tests.helpers import (
+  KEY,
+  OPTIMIZERS,
+  first_update,
+  flat,
+  gradients_like,
+  make_plan,
+  mixed_params,
+  run,
+)
+
+PARAMS = {
+  "a": jnp.zeros((200, 200)),
+  "b": jnp.zeros((200, 200)),
+  "c": jnp.zeros(40_000),
+}
+EMPTY = gradients_like(PARAMS, 0)
+
+
+@pytest.mark.parametrize("clipping", ["global", "per_matrix"])
+def test_noise_is_gaussian_at_sigma_times_the_whole_bound(clipping):
+  tx = dpgeo.privatize(
+    make_plan(1.5, lot_size=4), clip_norm=2, key=KEY, clipping=clipping
+  )
+  noise = flat(first_update(tx, PARAMS, EMPTY))
+  assert noise.std() == pytest.approx(1.5 * 2 / 4, rel=0.01)
+  assert stats.kstest(noise, "norm", (0, 0.75)).pvalue > 0.01
+
+
+def test_noise_is_new_for_each_step_and_leaf_and_an_empty_lot_counts():
+  tx = dpgeo.privatize(make_plan(1.0), clip_norm=1, key=KEY)
+  first, state = tx.update(EMPTY, tx.init(PARAMS))
+  second, state = tx.update(EMPTY, state)
+  draws = [x.ravel() for x in jax.tree.leaves((first, second))]
+  assert np.abs(np.corrcoef(draws) - np.eye(6)).max() < 0.02
+  assert dpgeo.spent(state).steps == 2
+
+
+@pytest.mark.parametrize("drawn", [1, 7])
+def test_dp_sgd_divides_by_the_expected_lot_size(drawn):
+  tx = dpgeo.dp_sgd(0.5, make_plan(lot_size=4), clip_norm=1)
+  update = first_update(tx, jnp.zeros(1), jnp.full((drawn, 1), 3.0))
+  assert update == pytest.approx(-0.5 * drawn / 4)
+
+
+def test_bfloat16_gradients_get_float32_noise():
+  params, grads = optax.tree.cast((PARAMS, gradients_like(PARAMS, 1)), jnp.bfloat16)
+  noise = first_update(
+    dpgeo.privatize(make_plan(1.0), clip_norm=1, key=KEY), params, grads
+  )
+  assert noise["a"].dtype == jnp.float32
+  assert len(np.unique(flat(noise))) > 70_000
+  assert np.abs(flat(noise)).max() > 3.5
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_state_and_updates_are_float32_for_bfloat16_parameters(name):
+  params = optax.tree.cast(jax.tree.map(jnp.asarray, mixed_params()), jnp.bfloat16)
+  grads = jax.tree.map(lambda x: x[None], params)
+  tx = getattr(dpgeo, name)(0.1, make_plan(1.0), clip_norm=1.0)
+  state = tx.init(params)
+  arrays = jax.tree.leaves((state, jax.eval_shape(tx.update, grads, state, params)))
+  assert {x.dtype.name for x in arrays} == {"float32", "int32", "uint32", "bool"}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_each_init_takes_a_whole_new_secret(wrap):
+  init = wrap(dpgeo.privatize(make_plan(1.0), clip_norm=1).init)
+  secrets = np.array([find_mechanism(init(jnp.zeros(1)))[1].secret for _ in range(8)])
+  assert len(np.unique(secrets)) == 16  # Both words vary.
+
+
+def test_a_key_repeats_the_noise_and_its_streams_differ():
+  tx = dpgeo.privatize(make_plan(1.0), clip_norm=1, key=KEY)
+  first, second = (flat(first_update(tx, PARAMS, EMPTY)) for _ in range(2))
+  np.testing.assert_array_equal(first, second)
+  assert len(np.unique([randomness.new_secret(KEY, s) for s in randomness.Stream])) == 8
+
+
+def test_printing_a_state_hides_its_secret():
+  state = dpgeo.dp_adam(0.1, make_plan(1.0), clip_norm=1).init(jnp.zeros(1))
+  assert str(int(find_mechanism(state)[1].secret[0])) not in repr(state)
+
+
+def test_add_noise_takes_only_a_sum_clipped_to_its_bound():
+  noise = dpgeo.add_noise(make_plan(1.0), clip_norm=1)
+  with pytest.raises(dpgeo.UsageError, match="takes a ClippedSum"):
+    first_update(noise, PARAMS, PARAMS)
+  with pytest.raises(dpgeo.UsageError, match=r"clipped to 2.*clip_norm=1"):
+    first_update(optax.chain(dpgeo.clip_and_sum(2), noise), PARAMS, EMPTY)
+
+
+def test_without_privacy_or_clipping_the_update_is_the_plain_gradient():
+  tx = dpgeo.dp_sgd(1.0, make_plan(lot_size=2), clip_norm=np.inf)
+  assert first_update(tx, jnp.zeros(1), jnp.array([[1e6], [3e6]])) == -2e6
+
+
+@pytest.mark.parametrize("static_args", [(), ("clip_norm",)])
+def test_inject_hyperparams_points_to_static_args(static_args):
+  factory = optax.inject_hyperparams(dpgeo.dp_adam, static_args=static_args)
+  with pytest.raises(dpgeo.UsageError, match="static_args"):
+    factory(0.1, make_plan(1.0), clip_norm=1.0, key=KEY).init(PARAMS)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_inject_hyperparams_works_with_static_args(name):
+  factory, params = getattr(dpgeo, name), mixed_params()
+  lots = [gradients_like(params, 2)]
+  injecting = optax.inject_hyperparams(factory, static_args=("clip_norm", "key"))
+  (found, state), (expected, _) = (
+    run(make(0.1, make_plan(1.0), clip_norm=1.0, key=KEY), params, lots)
+    for make in (injecting, factory)
+  )
+  np.testing.assert_allclose(flat(found), flat(expected), atol=1e-4)
+  assert "key" not in state.hyperparams
+  assert dpgeo.spent(state).steps == 1

@@ -1,0 +1,80 @@
+"""The package's structure, and the code in its documentation."""
+
+import ast
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dpgeo
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+  {"checks", "files", "trees", "version"},
+  {"privacy", "geometry"},
+  {"transforms"},
+  {"data", "models", "gradients", "optimizers"},
+  {"evaluation"},
+  {"training"},
+]
+
+
+def imported_parts(path):
+  for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    if isinstance(node, ast.Import | ast.ImportFrom):
+      prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+      names = [(prefix + alias.name).split(".") for alias in node.names]
+      yield from (name[1] for name in names if name[0] == "dpgeo")
+
+
+def test_imports_run_one_way():
+  depth = {part: i for i, layer in enumerate(LAYERS) for part in layer}
+  for path in (ROOT / "dpgeo").rglob("*.py"):
+    own = path.relative_to(ROOT / "dpgeo").parts[0].removesuffix(".py")
+    if own != "__init__":
+      upward = {p for p in imported_parts(path) if p != own and depth[p] >= depth[own]}
+      assert not upward, path
+
+
+def test_importing_dpgeo_loads_no_model_or_storage_library():
+  script = "import dpgeo, sys; print(*{name.split('.')[0] for name in sys.modules})"
+  loaded = set(
+    subprocess.check_output([sys.executable, "-c", script], text=True).split()
+  )
+  assert "optax" in loaded
+  assert not loaded & {
+    "flax",
+    "orbax",
+    "huggingface_hub",
+    "tensorflow_datasets",
+    "torch",
+  }
+
+
+def test_docstring_examples():
+  failed, attempted = doctest.testmod(dpgeo.privacy.plan)
+  assert (failed, attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_the_python_in_the_docs_runs(page):
+  text, scope = (ROOT / page).read_text(encoding="utf-8"), {}
+  for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+    exec(block, scope)
+  assert 0 < dpgeo.spent(scope["state"]).epsilon <= 3
+
+
+def test_every_export_and_setting_is_documented():
+  from dpgeo.training import config
+
+  library = (ROOT / "docs" / "library.md").read_text(encoding="utf-8")
+  assert [
+    n for n in dpgeo.__all__ if not re.search(rf"`(dpgeo\.)?{n}\b", library)
+  ] == []
+  training = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
+  assert [
+    n for n in config.flatten(config.default_config()) if f"`{n}`" not in training
+  ] == []
