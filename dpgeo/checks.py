@@ -45,7 +45,13 @@ def number(
 
 def hyperparameter(name: str, value: Any, high: float = math.inf) -> None:
   """Checks 0 ≤ `value` < `high`, unless it is a schedule or an injected array."""
-  if not callable(value) and not isinstance(value, jax.Array):
+  if isinstance(value, jax.Array):
+    if value.dtype.itemsize < 4:  # In bfloat16, 0.999 is 1.
+      raise UsageError(
+        f"{name} is a {value.dtype} array, which is too coarse. Give "
+        "optax.inject_hyperparams the argument hyperparam_dtype=jnp.float32."
+      )
+  elif not callable(value):
     number(name, value, 0, high, ends="[)")
 
 

@@ -39,7 +39,9 @@ def parse(
   try:
     _, *extra = values(["dpgeo", *arguments])
   except flags.Error as error:
-    raise UsageError(f"{str(error).rstrip('.')}. See --help.") from error
+    raise UsageError(
+      f"{' '.join(str(error).split()).rstrip('.')}. See --help."
+    ) from error
   if extra:
     raise UsageError(f"{extra[0]!r} is not a flag. Write --name=value; see --help.")
   if missing := [f"--{name}" for name in required if values[name].value in (None, "")]:

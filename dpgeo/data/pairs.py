@@ -21,7 +21,7 @@ class TextPair(NamedTuple):
 
 
 class Tokens(NamedTuple):
-  """Sequences padded on the right. `is_target` marks the tokens that the loss covers."""
+  """Sequences padded on the right. `is_target` marks the tokens under the loss."""
 
   ids: Int[np.ndarray, "*records T"]
   is_target: Bool[np.ndarray, "*records T"]

@@ -95,6 +95,9 @@ def _rows(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
   number = 1
   try:
     for row in reader:
+      # Many programs write TSV without quoting, where a quotation mark is just text.
+      if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+        raise csv.Error("A quoted value seems to have swallowed other records.")
       if any(cell.strip() for cell in row):
         yield number, row
       number = reader.line_num + 1

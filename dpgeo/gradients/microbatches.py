@@ -1,7 +1,7 @@
 """`clipped_sum`: a lot's clipped sum, a microbatch at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +45,8 @@ def clipped_sum(
   each example a `key=` of its own, which is secret and new at every step.
 
   Args:
-    loss: `loss(params, example, *frozen)`, a scalar that no other example affects.
+    loss: `loss(params, example, *frozen)`, a pure function, as for `jit`, to a scalar
+      that no other example affects.
     microbatch_size: how many examples are differentiated at once. It changes speed and
       memory, and the result only by rounding.
     strategy: "one_pass" keeps the gradient of each weight matrix and embedding as outer
@@ -55,6 +56,8 @@ def clipped_sum(
   """
   checks.integer("microbatch_size", microbatch_size)
   checks.choice("strategy", strategy, per_example.STRATEGIES)
+  if not isinstance(loss, Hashable):
+    loss = functools.partial(loss)
 
   def summed(
     params: Tree,
@@ -66,29 +69,31 @@ def clipped_sum(
   ) -> Any:
     rule, noise = find_mechanism(state)
     _check_params(params, rule)
-    mask = as_mask(mask, _count_rows(batch))
-    key = None if key is None else _secret_key(key, noise)
-    total, statistics = _accumulate(
-      loss, rule, microbatch_size, strategy, params, batch, frozen, mask, key
-    )
+    mask = as_mask(mask, _count_rows(batch), rule)
+    axes = devices.batch_axes((batch, mask), (params, frozen))
+    key = None if key is None else _secret_key(key, noise, axes)
+    arrays = params, batch, frozen, mask, key
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
+    accumulate = _accumulate if traced else _compiled
+    total, statistics = accumulate(loss, rule, microbatch_size, strategy, axes, *arrays)
     return (total, statistics) if diagnostics else total
 
   return summed
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _accumulate(
   loss: Callable[..., Array],
   rule: ClipRule,
   microbatch_size: int,
   strategy: str,
+  axes: tuple[Hashable, ...],
   params: Tree,
   batch: Tree,
   frozen: tuple[Tree, ...],
   mask: Array,
   key: Array | None,
 ) -> tuple[ClippedSum, Diagnostics]:
-  params = devices.per_device(params)
+  params = devices.per_device(params, axes)
   differentiate = per_example.value_and_gradient(params, rule, strategy)
   size, examples = min(microbatch_size, len(mask)), jnp.sum(mask, dtype=jnp.int32)
   order = jnp.argsort(~mask, stable=True)  # The kept rows come first.
@@ -108,7 +113,7 @@ def _accumulate(
 
   leaves, structure = jax.tree.flatten(params)
   zeros = [jnp.zeros(x.shape, wide_dtype(x)) for x in leaves]
-  carry = devices.per_device((zeros, jnp.int32(0), jnp.float32(0)))
+  carry = devices.per_device((zeros, jnp.int32(0), jnp.float32(0)), axes)
   if size:
     carry = jax.lax.fori_loop(0, -(-examples // size), add_microbatch, carry)
   totals, clipped, loss_sum = carry
@@ -116,7 +121,11 @@ def _accumulate(
   return summed, Diagnostics(examples, clipped, loss_sum)
 
 
-def _secret_key(key: Array, noise: NoiseState) -> Array:
+# For calls outside `jit`, which would otherwise compile their loop each time.
+_compiled = jax.jit(_accumulate, static_argnums=(0, 1, 2, 3, 4))
+
+
+def _secret_key(key: Array, noise: NoiseState, axes: tuple[Hashable, ...]) -> Array:
   """`key`, mixed with the mechanism's secret, the step and the device.
 
   An example's key follows from its row, and removing one example moves the others'
@@ -125,7 +134,7 @@ def _secret_key(key: Array, noise: NoiseState) -> Array:
   randomness.check_key(key)
   step = randomness.step_key(noise.secret, np.uint32(randomness.Stream.DROPOUT))
   words = [noise.count, *jax.random.bits(key, (2,), jnp.uint32)]
-  words += [jax.lax.axis_index(axis) for axis in devices.mapped_axes()]
+  words += [jax.lax.axis_index(axis) for axis in axes]
   return functools.reduce(jax.random.fold_in, words, step)
 
 

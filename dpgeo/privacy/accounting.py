@@ -38,7 +38,8 @@ def epsilon(
   )
   run = dp_accounting.SelfComposedDpEvent(step, steps)
   if accountant == "pld":
-    return _pld_epsilon(run, delta, _grid(noise_multiplier, rate))
+    usable = delta - pld_error(steps)
+    return _pld_epsilon(run, usable, _grid(noise_multiplier, rate))
   return _rdp_epsilon(run, delta)
 
 
@@ -75,7 +76,17 @@ def noise_multiplier(
   return math.exp(log_sigma)
 
 
+def pld_error(steps: int) -> float:
+  """What is set aside from δ for the rounding of PLD's FFT, which can understate it.
+
+  Against the Gaussian closed form, the error was at most about 2e-17 for each step.
+  """
+  return 1e-14 + 1e-16 * steps
+
+
 def _pld_epsilon(run: dp_accounting.DpEvent, delta: float, grid: float) -> float:
+  if delta <= 0:
+    return math.inf
   ledger = dp_accounting.pld.PLDAccountant(value_discretization_interval=grid)
   ledger.compose(run)
   with np.errstate(over="ignore"):
@@ -87,7 +98,7 @@ def _pld_epsilon(run: dp_accounting.DpEvent, delta: float, grid: float) -> float
   return found
 
 
-def _rdp_epsilon(run: dp_accounting.DpEvent, delta: float) -> float:
+def _rdp_epsilon(run: dp_accounting.SelfComposedDpEvent, delta: float) -> float:
   def keep(record: logging.LogRecord) -> bool:
     # Orders whose series diverges are skipped, which can only raise ε.
     return "_compute_log_a_frac" not in str(record.msg)
@@ -95,9 +106,12 @@ def _rdp_epsilon(run: dp_accounting.DpEvent, delta: float) -> float:
   logger = logging.getLogger("absl")
   logger.addFilter(keep)
   try:
-    return float(dp_accounting.rdp.RdpAccountant().compose(run).get_epsilon(delta))
+    ledger = dp_accounting.rdp.RdpAccountant().compose(run)
   finally:
     logger.removeFilter(keep)
+  # A divergence that has rounded to zero or below would be read as ε = 0.
+  divergences = np.maximum(ledger.rdp, 0) + 1e-15 * run.count
+  return float(dp_accounting.rdp.compute_epsilon(ledger.orders, divergences, delta)[0])
 
 
 def _grid(sigma: float, rate: float) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -12,7 +13,9 @@ from jaxtyping import Array, Bool, Float
 
 from dpgeo import checks
 from dpgeo.privacy import devices
+from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.rule import ClipRule, Coordinates, PerMatrix, make_rule
+from dpgeo.privacy.sampler import padded_rows
 from dpgeo.trees import Tree, path_name, widen
 
 
@@ -61,6 +64,10 @@ class Dense(NamedTuple):
     return total.reshape(self.grads.shape[1:])
 
   def _by_layer(self, layers: int) -> Float[Array, "examples layers _"]:
+    if jnp.iscomplexobj(self.grads):
+      raise checks.UsageError(
+        "Complex gradients cannot be clipped. Keep real and imaginary parts as leaves."
+      )
     examples, *shape = self.grads.shape
     return widen(self.grads).reshape(examples, layers, math.prod(shape) // layers)
 
@@ -85,19 +92,22 @@ def clip_and_sum(
   clipping: str | PerMatrix = "global",
   coordinates: Coordinates | None = None,
   axis_name: devices.AxisName = None,
+  plan: PrivacyPlan | None = None,
 ) -> optax.GradientTransformationExtraArgs:
   """Turns per-example gradients into a `ClippedSum`: Σ_i g_i·min(1, C/‖g_i‖).
 
   `update` takes gradients with a leading axis of examples and an optional `mask=`, or
   a `ClippedSum` made under the same rule. An example whose norm is not finite in
-  float32 contributes zero. See `privatize` for the arguments.
+  float32 contributes zero. See `privatize` for the arguments. `plan` serves only to
+  recognise a padded batch that comes without its mask.
   """
   bound = check_clip_norm(clip_norm)
   if not isinstance(clipping, PerMatrix):
     checks.choice("clipping", clipping, ("global", "per_matrix"))
 
   def init(params: Tree) -> ClipRule:
-    return make_rule(params, bound, clipping, coordinates)
+    rule = make_rule(params, bound, clipping, coordinates)
+    return dataclasses.replace(rule, padded_rows=padded_rows(plan) if plan else None)
 
   def update(
     updates: Tree, state: ClipRule, params: Tree = None, *, mask: Any = None, **_: Any
@@ -115,6 +125,7 @@ def clip_and_sum(
 def _sum_dense(grads: Tree, rule: ClipRule, params: Tree, mask: Any) -> ClippedSum:
   examples = _count_examples(grads, rule)
   devices.check_unmixed(grads)
+  devices.check_auto(grads)
   if rule.coordinates is not None:
     if params is None:
       raise checks.UsageError(
@@ -122,7 +133,9 @@ def _sum_dense(grads: Tree, rule: ClipRule, params: Tree, mask: Any) -> ClippedS
       )
     grads = jax.vmap(rule.coordinates(params))(grads)
   leaves, structure = jax.tree.flatten(grads)
-  totals, _ = sum_clipped(rule, [Dense(g) for g in leaves], as_mask(mask, examples))
+  totals, _ = sum_clipped(
+    rule, [Dense(g) for g in leaves], as_mask(mask, examples, rule)
+  )
   return ClippedSum(jax.tree.unflatten(structure, totals), rule)
 
 
@@ -152,9 +165,16 @@ def _count_examples(grads: Tree, rule: ClipRule) -> int:
   return examples[0]
 
 
-def as_mask(mask: Any, examples: int) -> Bool[Array, " examples"]:
+def as_mask(mask: Any, examples: int, rule: ClipRule) -> Bool[Array, " examples"]:
   """`mask` as booleans, so that it can never act as a weight above one."""
   if mask is None:
+    if examples == rule.padded_rows:
+      warnings.warn(
+        f"{examples} rows came without mask=, and poisson_lots pads the plan's lots to "
+        "that size. Pass its mask: unless the padding's gradient is zero, an example "
+        "moves the sum by up to 2·clip_norm, and the reported ε is too small.",
+        stacklevel=2,
+      )
     return jnp.ones(examples, bool)
   mask = jnp.asarray(mask)
   if mask.shape != (examples,):

@@ -13,23 +13,42 @@ from dpgeo.trees import Tree
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 
 
-def mapped_axes() -> tuple[Hashable, ...]:
-  """The axes of the `pmap` or `shard_map` that is being traced."""
-  return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+def batch_axes(batch: Tree, weights: Tree) -> tuple[Hashable, ...]:
+  """The axes of `pmap` or `shard_map` along which devices hold different examples."""
+  check_auto((batch, weights))
+  axes = []
+  for axis in _mapped_axes():
+    if not all(_is_replicated(x, axis) for x in jax.tree.leaves(batch)):
+      axes.append(axis)
+    elif not all(_is_replicated(x, axis) for x in jax.tree.leaves(weights)):
+      raise checks.UsageError(
+        f"shard_map splits the weights along {axis!r}, so no device sees an example's "
+        "whole gradient. Replicate them, or shard them under jax.jit instead."
+      )
+  return tuple(axes)
 
 
-def per_device(tree: Tree) -> Tree:
-  """Marks `tree` as each device's own.
+def per_device(tree: Tree, axes: tuple[Hashable, ...]) -> Tree:
+  """Marks `tree` as each device's own along `axes`.
 
   Under `shard_map`, the gradient with respect to a replicated value is summed across
   devices, which would mix examples before they are clipped.
   """
 
   def mark(x: Array) -> Array:
-    shared = tuple(a for a in mapped_axes() if _is_replicated(x, a))
+    shared = tuple(axis for axis in axes if _is_replicated(x, axis))
     return jax.lax.pcast(x, shared, to="varying") if shared else x
 
   return jax.tree.map(mark, tree)
+
+
+def check_auto(tree: Tree) -> None:
+  """Refuses arrays that are sharded along Explicit axes, `jax.make_mesh`'s default."""
+  if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(tree)):
+    raise checks.UsageError(
+      "Arrays are sharded along an Explicit mesh axis, which clipping cannot handle. "
+      "Give jax.make_mesh the axis type jax.sharding.AxisType.Auto for each axis."
+    )
 
 
 def check_unmixed(grads: Tree) -> None:
@@ -50,8 +69,9 @@ def sum_across(summed: Tree, axis_name: AxisName) -> Tree:
     replicated = [_is_replicated(x, axis) for x in jax.tree.leaves(summed)]
     if axis in axes and any(replicated):
       raise checks.UsageError(
-        f"The clipped sum was already summed across the devices of axis {axis!r}. "
-        "Remove the psum: axis_name= does it."
+        f"The clipped sum is the same on all devices of axis {axis!r}: it was already "
+        "summed, or they hold the same examples. Remove your psum, or else take that "
+        "axis out of axis_name."
       )
     if axis not in axes and not all(replicated):
       raise checks.UsageError(
@@ -69,8 +89,12 @@ def from_first_device(x: Array, axis_name: AxisName) -> Array:
   return jax.lax.psum(jnp.where(jax.lax.axis_index(axes) == 0, x, 0), axes)
 
 
+def _mapped_axes() -> tuple[Hashable, ...]:
+  return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def _split_axes() -> list[Hashable]:
-  return [axis for axis in mapped_axes() if jax.lax.axis_size(axis) > 1]
+  return [axis for axis in _mapped_axes() if jax.lax.axis_size(axis) > 1]
 
 
 def _is_replicated(x: Array, axis: Hashable) -> bool:

@@ -79,6 +79,6 @@ def _links(state: Tree) -> list[Tree]:
     return _links(state.inner_state)
   if isinstance(state, Mapping):  # optax.named_chain.
     state = tuple(state.values())
-  if type(state) in (tuple, list):
+  if type(state) in (tuple, list) and state:  # An empty one is a stateless link.
     return [link for part in state for link in _links(part)]
   return [state]

@@ -35,7 +35,11 @@ def privatize(
   """
   return optax.chain(
     clip_and_sum(
-      clip_norm, clipping=clipping, coordinates=coordinates, axis_name=axis_name
+      clip_norm,
+      clipping=clipping,
+      coordinates=coordinates,
+      axis_name=axis_name,
+      plan=plan,
     ),
     add_noise(plan, clip_norm=clip_norm, key=key, axis_name=axis_name),
   )

@@ -59,10 +59,9 @@ def add_noise(
   bits = pack(plan)
 
   def init(params: Tree) -> NoiseState:
-    del params
     return NoiseState(
       count=jnp.zeros((), jnp.int32),
-      secret=randomness.new_secret(key, randomness.Stream.NOISE),
+      secret=randomness.new_secret(key, randomness.Stream.NOISE, params),
       plan=jnp.asarray(bits),
       steps=jnp.int32(plan.steps),
       noise_multiplier=jnp.float32(plan.noise_multiplier),

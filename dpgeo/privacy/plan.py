@@ -11,7 +11,6 @@ from dpgeo import checks
 from dpgeo.privacy import accounting
 
 _MAX_STEPS = 2**31 - 2  # The mechanism counts in int32.
-_MIN_PLD_DELTA = 1e-12  # PLD's truncation and FFT rounding are about 1e-15.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,10 +66,11 @@ class PrivacyPlan:
       )
     if self.steps > _MAX_STEPS:
       raise checks.UsageError(f"steps={self.steps} is too many. Use ≤ {_MAX_STEPS}.")
-    if self.accountant == "pld" and self.delta < _MIN_PLD_DELTA:
+    least_delta = 10 * accounting.pld_error(self.steps)
+    if self.accountant == "pld" and self.delta < least_delta:
       raise checks.UsageError(
-        f"delta={self.delta:g} is below what the pld accountant resolves. Use at least "
-        f"{_MIN_PLD_DELTA:g}, or accountant='rdp'."
+        f"delta={self.delta:g} is below what the pld accountant resolves over "
+        f"{self.steps} steps. Use more than {least_delta:.2g}, or accountant='rdp'."
       )
 
   @classmethod

@@ -15,6 +15,7 @@ from jax.experimental import io_callback
 from jaxtyping import Array, Key, UInt32
 
 from dpgeo import checks
+from dpgeo.trees import Tree
 
 # A key's raw words, which any checkpoint format can hold.
 Secret: TypeAlias = UInt32[Array, "2"]
@@ -37,12 +38,22 @@ def os_secret() -> UInt32[np.ndarray, "2"]:
   return np.frombuffer(secrets.token_bytes(8), np.uint32)
 
 
-def new_secret(key: Array | None, stream: Stream) -> Secret:
-  """The secret of one stream: derived from `key`, or else fresh, even under `jit`."""
-  if key is None:
-    return io_callback(os_secret, jax.ShapeDtypeStruct((2,), jnp.uint32))
+def new_secret(key: Array | None, stream: Stream, params: Tree = None) -> Secret:
+  """The secret of one stream: derived from `key`, or else fresh, even under `jit`.
+
+  Under `vmap` over `params`, each member gets a fresh secret of its own.
+  """
   check_key(key)
-  return jax.random.bits(jax.random.fold_in(key, np.uint32(stream)), (2,), jnp.uint32)
+  if key is not None:
+    return jax.random.bits(jax.random.fold_in(key, np.uint32(stream)), (2,), jnp.uint32)
+  traced = [x for x in jax.tree.leaves(params) if isinstance(x, jax.core.Tracer)]
+  return _draw(sum(jnp.sum(x) for x in traced))
+
+
+@jax.jit
+def _draw(member: Array) -> Secret:
+  shape = jax.ShapeDtypeStruct((2,), jnp.uint32)
+  return io_callback(lambda _: os_secret(), shape, member)
 
 
 def step_key(secret: Secret, step: Array | np.uint32) -> Key[Array, ""]:
@@ -51,8 +62,13 @@ def step_key(secret: Secret, step: Array | np.uint32) -> Key[Array, ""]:
 
 
 def check_key(key: object) -> None:
-  """Refuses a seed in place of a key, without repeating it."""
+  """Refuses a seed in place of a key, without repeating it, and unshared secrets."""
   if key is None:
+    if jax.process_count() > 1:
+      raise checks.UsageError(
+        f"JAX runs in {jax.process_count()} processes, and each would draw its own "
+        "lots and noise. Run dpgeo in one process."
+      )
     return
   if isinstance(key, jax.Array | np.ndarray):
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)

@@ -4,6 +4,8 @@ import decimal
 import math
 from typing import Any
 
+import numpy as np
+
 from dpgeo.privacy.ledger import find_mechanism, spent
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.trees import Tree
@@ -28,7 +30,8 @@ def privacy_report(state: Tree) -> dict[str, Any]:
   It assumes that the lots came from `poisson_lots` under the optimizer's plan. JSON has
   no infinity, so an infinite `epsilon` or `clip_norm` is the string "inf".
   """
-  rule, _ = find_mechanism(state)
+  rule, noise = find_mechanism(state)
+  clip_norm = float(str(np.max(np.asarray(noise.clip_norm))))  # 0.1, not 0.10000000149.
   cost = spent(state)
   plan = cost.plan
   return {
@@ -39,7 +42,7 @@ def privacy_report(state: Tree) -> dict[str, Any]:
     "epsilon": json_number(cost.epsilon),
     "delta": plan.delta,
     "noise_multiplier": plan.noise_multiplier,
-    "clip_norm": json_number(rule.bound),
+    "clip_norm": json_number(clip_norm),
     "clip_blocks": len(rule.block_bounds),
     "num_examples": plan.num_examples,
     "lot_size": plan.lot_size,

@@ -50,6 +50,7 @@ class ClipRule:
     blocks: for each leaf, its block, or one block for each stacked layer.
     block_bounds: the bound of each block. Their squares add up to C².
     coordinates: applied to each example's gradient before it is clipped.
+    padded_rows: the size of a batch from `poisson_lots`, if it is known.
   """
 
   bound: float
@@ -57,6 +58,7 @@ class ClipRule:
   blocks: tuple[tuple[int, ...], ...] = dataclasses.field(repr=False)
   block_bounds: tuple[float, ...] = dataclasses.field(repr=False)
   coordinates: Coordinates | None
+  padded_rows: int | None = dataclasses.field(default=None, repr=False, compare=False)
 
   def scales(
     self,

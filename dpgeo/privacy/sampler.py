@@ -19,9 +19,10 @@ def poisson_lots(
   """Yields `(batch, mask)` for each of the plan's steps.
 
   Each example joins each lot independently with probability `plan.sampling_rate`. The
-  lot fills the first rows of `batch`; the others are zero, and false in `mask`. All
-  batches have one size, except in about one run in ten thousand, where a lot outgrows
-  it and its batch doubles. No sampled example is ever dropped.
+  lot fills the first rows of `batch`; the others are zero, and false in `mask`, which
+  must go with the batch to `tx.update` or `clipped_sum`. All batches have one size,
+  except in about one run in ten thousand, where a lot outgrows it and its batch
+  doubles. No sampled example is ever dropped.
 
   Args:
     plan: the plan that the optimizer was built with.
@@ -31,6 +32,7 @@ def poisson_lots(
     start: the first step. With the same `key`, the lots continue where they stopped.
   """
   check_plan(plan)
+  randomness.check_key(key)
   if checks.integer("start", start, minimum=0) > plan.steps:
     raise checks.UsageError(
       f"start={start} is past the plan's {plan.steps} steps. Use at most {plan.steps}."
@@ -41,7 +43,7 @@ def poisson_lots(
     secret = np.random.SeedSequence().entropy
   else:
     secret = np.asarray(randomness.new_secret(key, randomness.Stream.SAMPLING)).tolist()
-  rows = _usual_rows(plan)
+  rows = padded_rows(plan)
 
   def lot(step: int) -> tuple[Tree, np.ndarray]:
     rng = np.random.default_rng(np.random.SeedSequence(secret, spawn_key=(step,)))
@@ -53,7 +55,7 @@ def poisson_lots(
   return map(lot, range(start, plan.steps))
 
 
-def _usual_rows(plan: PrivacyPlan) -> int:
+def padded_rows(plan: PrivacyPlan) -> int:
   """A batch size that all the plan's lots fit with probability 0.9999."""
   largest = stats.binom.isf(1e-4 / plan.steps, plan.num_examples, plan.sampling_rate)
   return 8 * -(-int(largest) // 8)  # A multiple of 8 splits evenly over devices.

@@ -76,8 +76,13 @@ def default_config() -> ConfigDict:
 
 def check_config(config: ConfigDict) -> None:
   """Checks the settings that nothing else would before the model is loaded."""
-  for name in flatten(config):
+  fields = flatten(config) if isinstance(config, ConfigDict) else {}
+  for name in fields:
     check_field(name)
+  if missing := [name for name in flatten(default_config()) if name not in fields]:
+    raise checks.UsageError(
+      f"The config lacks {missing[0]!r}. Start from dpgeo.training.default_config()."
+    )
   for name, minimum in (
     ("seed", 0),
     ("data.max_length", 2),

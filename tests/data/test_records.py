@@ -43,6 +43,7 @@ def test_a_long_value_is_read_whole(tmp_path):
     ("a.csv", b"a,b\n1,2\nSECRET,2,3\n", "line 3: 3 values under 2"),
     ("a.csv", b"a,b\nSECRET\n", "line 2: 1 values under 2"),
     ("a.csv", b'a,b\n1,"SECRET\n3,4\n', "line 2: a quotation mark"),
+    ("a.tsv", b'a\tb\n1\t"SECRET\n2\t5 feet 2"\n', "line 2: a quotation mark"),
     ("a.csv", b"a,a\nSECRET,2\n", "same name"),
     ("a.csv", "a\n1\nSECRET é".encode("cp1252"), "line 3: this is not UTF-8"),
     ("a.csv", b"a,b\n", "no records"),

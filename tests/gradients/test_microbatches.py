@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -159,3 +161,19 @@ def test_diagnostics_are_returned_only_on_request():
 def test_wrong_arguments(params, batch, mask, message):
   with pytest.raises(dpgeo.UsageError, match=message):
     dpgeo.clipped_sum(loss)(params, state_for(PARAMS), batch, FROZEN, mask=mask)
+
+
+def test_the_loss_may_be_an_unhashable_object():
+  @dataclasses.dataclass
+  class Loss:
+    sign: float
+
+    def __call__(self, p, x):
+      return self.sign * jnp.vdot(p, x)
+
+  assert (
+    flat(
+      dpgeo.clipped_sum(Loss(-1))(jnp.ones(1), state_for(jnp.ones(1)), jnp.ones((2, 1)))
+    )
+    == -2
+  )

@@ -137,3 +137,18 @@ def test_a_mechanism_under_partition_is_refused():
 def test_wrong_arguments(options, message):
   with pytest.raises(dpgeo.UsageError, match=message):
     dpgeo.privatize(make_plan(1.0), **options).init(STACKED)
+
+
+def test_a_padded_batch_without_its_mask_gets_a_warning():
+  plan, w = make_plan(1.0, lot_size=20), jnp.ones(1)
+  tx = dpgeo.privatize(plan, clip_norm=1)
+  batch, _ = next(dpgeo.poisson_lots(plan, np.ones((1000, 1), np.float32)))
+  with pytest.warns(match="without mask="):
+    tx.update(batch, tx.init(w))
+  with pytest.warns(match="without mask="):
+    dpgeo.clipped_sum(jnp.vdot)(w, tx.init(w), batch)
+
+
+def test_complex_gradients_are_refused():
+  with pytest.raises(dpgeo.UsageError, match="Complex"):
+    first_update(dpgeo.clip_and_sum(1), jnp.zeros(2), jnp.array([[1e3, 1e3j]]))

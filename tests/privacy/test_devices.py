@@ -121,3 +121,22 @@ def test_devices_that_drew_their_own_secrets_still_release_one_noise():
   for update in jax.tree.leaves(updates):
     np.testing.assert_array_equal(*np.asarray(update))
   assert dpgeo.spent(states).steps == 1
+
+
+def test_devices_that_hold_the_same_examples_count_them_once():
+  def replicated(tx):
+    fn = functools.partial(step, tx, summed)
+    fn = jax.shard_map(fn, mesh=mesh(), in_specs=P(), out_specs=P())
+    return jax.jit(fn)(PARAMS, tx.init(PARAMS), BATCH, MASK)
+
+  assert_close(replicated(sgd(0.1, None)), under_jit(sgd(0.1, None), summed), 1e-4)
+  with pytest.raises(dpgeo.UsageError, match="hold the same examples"):
+    replicated(sgd(0.1, "d"))
+
+
+def test_init_works_inside_a_mesh_and_explicit_sharding_is_refused():
+  tx = dpgeo.dp_sgd(1.0, make_plan(1.0), clip_norm=1.0)
+  with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+    state, batch = tx.init(PARAMS), jax.device_put(BATCH, P("d"))
+    with pytest.raises(dpgeo.UsageError, match=r"AxisType\.Auto"):
+      summed(PARAMS, state, batch, MASK)

@@ -67,6 +67,7 @@ def test_a_restored_state_brings_its_own_noise_and_last_step(tmp_path):
 def test_a_state_restored_under_other_sampling_or_bound_is_refused(other):
   state = restored(sgd().init(PARAMS), other)
   assert not sees_data(other, state)
+  assert dpgeo.privacy_report(state)["clip_norm"] == 1
   with pytest.raises(dpgeo.UsageError, match="lot_size=10 and clip_norm=1,"):
     dpgeo.spent(other.update(GRADS, state)[1])
 
@@ -97,6 +98,10 @@ def test_any_link_may_follow_the_mechanism(tx):
     (optax.partition({0: sgd(), 1: sgd()}, {"a": 0, "b": 1}), "2 privacy mechanisms"),
     (optax.chain(optax.clip_by_global_norm(1.0), PRIVATIZE), "must come first"),
     (optax.named_chain(("z", optax.scale(2)), ("a", PRIVATIZE)), "must come first"),
+    (
+      optax.chain(optax.GradientTransformation(lambda _: (), None), PRIVATIZE),
+      "must come first",
+    ),
     (optax.MultiSteps(sgd(), 2), "must come first"),
     (optax.apply_if_finite(sgd(), 1), "must come first"),
     (optax.masked(sgd(), {"a": True, "b": False}), "must come first"),

@@ -124,3 +124,24 @@ def test_inject_hyperparams_works_with_static_args(name):
   np.testing.assert_allclose(flat(found), flat(expected), atol=1e-4)
   assert "key" not in state.hyperparams
   assert dpgeo.spent(state).steps == 1
+
+
+def test_each_member_of_a_vmapped_ensemble_gets_its_own_secret():
+  states = jax.vmap(dpgeo.dp_sgd(1.0, make_plan(1.0), clip_norm=1).init)(
+    jnp.zeros((4, 3))
+  )
+  assert len(np.unique(find_mechanism(states)[1].secret)) == 8
+
+
+def test_processes_that_would_each_draw_a_secret_are_refused(monkeypatch):
+  monkeypatch.setattr(jax, "process_count", lambda: 2)
+  with pytest.raises(dpgeo.UsageError, match="2 processes"):
+    dpgeo.privatize(make_plan(1.0), clip_norm=1)
+  with pytest.raises(dpgeo.UsageError, match="2 processes"):
+    dpgeo.poisson_lots(make_plan(1.0), np.zeros(1000))
+
+
+def test_hyperparameters_injected_as_bfloat16_are_refused():
+  factory = optax.inject_hyperparams(dpgeo.dp_adam, static_args="clip_norm")
+  with pytest.raises(dpgeo.UsageError, match="hyperparam_dtype"):
+    factory(0.1, make_plan(1.0), clip_norm=1.0).init(jnp.zeros(2, jnp.bfloat16))

@@ -41,16 +41,29 @@ def test_calibration_meets_extreme_targets(epsilon):
   assert 0.99 * epsilon <= plan.epsilon() <= epsilon
 
 
-@pytest.mark.parametrize(("sigma", "steps"), [(2, 1), (10, 50), (300, 4), (0.3, 105)])
-def test_full_batch_epsilon_bounds_the_gaussian_closed_form_tightly(sigma, steps):
+@pytest.mark.parametrize(
+  ("sigma", "steps", "target"),
+  [
+    (2, 1, 1e-5),
+    (10, 50, 1e-5),
+    (300, 4, 1e-5),
+    (0.3, 105, 1e-5),
+    (300, 100_000, 2e-10),
+    (30, 900, 1e-12),
+  ],
+)
+def test_full_batch_epsilon_bounds_the_gaussian_closed_form_tightly(
+  sigma, steps, target
+):
   mu = math.sqrt(steps) / sigma
 
   def delta(e):  # Balle and Wang (2018).
     tail = math.exp(e + stats.norm.logcdf(-mu / 2 - e / mu))
     return stats.norm.cdf(mu / 2 - e / mu) - tail
 
-  exact = optimize.brentq(lambda e: delta(e) - 1e-5, 0, 2000)
-  assert exact <= make_plan(sigma, 10, steps, 10).epsilon() <= 1.005 * exact
+  exact = optimize.brentq(lambda e: delta(e) - target, 0, 2000)
+  plan = dataclasses.replace(make_plan(sigma, 10, steps, 10), delta=target)
+  assert exact <= plan.epsilon() <= 1.005 * exact
 
 
 def test_an_accountant_with_stock_settings_confirms_epsilon():
@@ -87,11 +100,11 @@ def test_numpy_scalars_make_the_same_plan():
     ({"epsilon": -1.0}, r"epsilon=-1.0 .*Use"),
     ({"epsilon": math.nan}, "epsilon=nan"),
     ({"epsilon": 1e9}, "protects nobody"),
-    ({"epsilon": 1e-9, "delta": 1e-12, "accountant": "rdp"}, "Raise epsilon"),
     ({"delta": 1}, r"delta=1 .*\(0, 1\)"),
     ({"delta": 2}, "delta=2"),
     ({"delta": 0.0}, "delta=0.0"),
-    ({"delta": 1e-20}, "accountant='rdp'"),
+    ({"delta": 1e-12, "steps": 10**5}, "accountant='rdp'"),
+    ({"epsilon": 0.01, "delta": 1e-12, "accountant": "rdp"}, "Raise epsilon"),
     ({"lot_size": 10_000}, "lot_size=10000 .* at most 9919"),
     ({"lot_size": 0.01}, "lot_size=0.01 .*integer"),
     ({"steps": 0}, "steps=0"),

@@ -39,7 +39,7 @@ def test_sizes_vary_as_a_binomial_but_batches_keep_one_shape():
 def test_a_lot_that_outgrows_its_batch_loses_nobody(monkeypatch):
   plan = make_plan(lot_size=100, steps=20)
   roomy = members(plan, key=KEY)
-  monkeypatch.setattr(sampler, "_usual_rows", lambda _: 8)
+  monkeypatch.setattr(sampler, "padded_rows", lambda _: 8)
   for found, expected in zip(members(plan, key=KEY), roomy, strict=True):
     np.testing.assert_array_equal(found, expected)
 
