@@ -14,6 +14,7 @@ from dpgeo.geometry.linalg import (
   dot,
   map_eigenvalues,
   polar,
+  svd,
   triangular_inverse,
 )
 
@@ -73,7 +74,7 @@ def coordinates(at: Frame, grads: Pair) -> Pair:
 def locate(factors: Pair) -> Point:
   """The SVD of ABᵀ, with the balanced factors nearest to (A, B)."""
   at = frame(factors)
-  e, s, ft = jnp.linalg.svd(dot(at.r_a, at.r_b.T))
+  e, s, ft = svd(dot(at.r_a, at.r_b.T))
   return _aligned(dot(at.q_a, e), _floored(s), dot(at.q_b, ft.T), factors)
 
 
@@ -105,7 +106,7 @@ def retract(point: Point, step: Pair) -> Point:
   r_u, r_v = (map_eigenvalues(jnp.sqrt, dot(w.T, w)) for w in (u_perp, v_perp))
 
   core = jnp.block([[jnp.diag(s) + k, r_v.T], [r_u, jnp.zeros_like(k)]])
-  p, sigma, qt = jnp.linalg.svd(core)
+  p, sigma, qt = svd(core)
   p1, new_s, q1 = p[:r, :r], _floored(sigma[:r]), qt.T[:r, :r]
   new_u = dot(u, p1) + dot(u_perp, q1 / new_s[None, :])
   new_v = dot(v, q1) + dot(v_perp, p1 / new_s[None, :])

@@ -211,6 +211,19 @@ def traced_step(modules):
   return list(equations(traced.jaxpr))
 
 
+def test_a_cpu_factorises_one_matrix_at_a_time_and_a_tpu_all_at_once():
+  """Batched LAPACK calls can deadlock on a CPU."""
+  params = {"lora_a": normal(0, 7, 9, 3), "lora_b": normal(1, 7, 3, 8)}
+  tx = dpgeo.prism(0.1, make_plan(1.0), clip_norm=1.0)
+  traced = jax.jit(tx.update).trace(gradients_like(params, 2), tx.init(params), params)
+  cpu, tpu = (
+    traced.lower(lowering_platforms=(name,)).as_text().splitlines()
+    for name in ("cpu", "tpu")
+  )
+  assert {"tensor<7x" in line for line in cpu if "@lapack" in line} == {False}
+  assert any("tensor<7x3x3" in line for line in tpu if "stablehlo.cholesky" in line)
+
+
 def test_a_step_is_batched_by_shape_at_full_precision_and_forms_no_large_matrix():
   one, many = traced_step(1), traced_step(5)
   names = [[eqn.primitive.name for eqn in eqns] for eqns in (one, many)]

@@ -98,7 +98,7 @@ def test_the_run_folder_keeps_secrets_and_raw_statistics_private(
   hidden += [b"drawn_lot_size", b"train_loss", b"year-old"]
   assert len({secret.tobytes() for secret in secrets}) == 2  # Noise and sampling.
   for secret in secrets:
-    hidden += [secret.tobytes(), str(secret.max()).encode()]
+    hidden += [x for s in (secret, ~secret) for x in (s.tobytes(), b"%d" % s.max())]
   assert [x for x in hidden if x in shown] == []
 
 
