@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 
 import dpgeo
-from dpgeo.data.pairs import Tokens
+from dpgeo.data.tokens import Tokens
 from dpgeo.evaluation.nll import example_loss
 from dpgeo.models import Decoder, DecoderConfig
 

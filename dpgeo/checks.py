@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,15 @@ import jax
 
 class UsageError(ValueError):
   """A wrong argument, setting or file. The command line prints it without a trace."""
+
+
+class Notice(UserWarning):
+  """Something that the user should know of their data. It belongs in no file."""
+
+
+def notify(message: str) -> None:
+  """Issues a `Notice`, which the command line prints as a plain line."""
+  warnings.warn(message, Notice, stacklevel=2)
 
 
 def integer(name: str, value: Any, *, minimum: int = 1) -> int:
@@ -64,7 +74,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> None:
     )
 
 
-def suggestion(word: str, options: Collection[str]) -> str:
+def suggestion(word: str, options: Collection[str], cutoff: float = 0.6) -> str:
   """A sentence that proposes the option closest to a misspelt word, or nothing."""
-  close = difflib.get_close_matches(word, list(options), n=1)
+  close = difflib.get_close_matches(word, list(options), n=1, cutoff=cutoff)
   return f" Did you mean {close[0]!r}?" if close else ""

@@ -15,7 +15,7 @@ from dpgeo.privacy.report import describe, json_number, round_up
 
 from . import command
 
-_FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
+_FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_integer, "num_examples", None, "N, the number of records."),
   (flags.DEFINE_integer, "lot_size", None, "the expected size of a Poisson lot."),
   (flags.DEFINE_integer, "steps", None, "the number of lots."),
@@ -28,9 +28,7 @@ _FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
 
 
 def main(arguments: list[str]) -> None:
-  values = flags.FlagValues()
-  for define, *definition in _FLAGS:
-    define(*definition, flag_values=values)
+  values = command.define(*_FLAGS)
   command.parse(values, arguments, __doc__, ["num_examples", "lot_size", "steps"])
   if (values.epsilon is None) == (values.noise_multiplier is None):
     raise UsageError(

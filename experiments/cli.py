@@ -1,7 +1,10 @@
 """dpgeo: differentially private fine-tuning.
 
-  dpgeo train    fine-tune a model, and write its release and privacy report
-  dpgeo budget   find σ for a target ε, or ε for a given σ
+  dpgeo train      fine-tune a model, and write its release and privacy report
+  dpgeo generate   write text with a release
+  dpgeo evaluate   score a release on held-out records
+  dpgeo merge      turn an adapter and its base into one whole model
+  dpgeo budget     find σ for a target ε, or ε for a given σ
 
 `dpgeo COMMAND --help` lists a command's flags.
 """
@@ -13,7 +16,7 @@ from dpgeo import __version__, checks
 
 from . import command
 
-_COMMANDS = ("budget", "train")
+_COMMANDS = ("budget", "evaluate", "generate", "merge", "train")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

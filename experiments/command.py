@@ -1,12 +1,19 @@
 """What every command shares: absl flags, --help, and errors as one plain message."""
 
 import io
+import os
+import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from absl import flags
 
-from dpgeo.checks import UsageError
+from dpgeo.checks import Notice, UsageError
+
+# How a flag is defined, its name, its default and its help.
+Flag = tuple[Any, str, Any, str]
 
 
 def run(
@@ -17,14 +24,37 @@ def run(
     if isinstance(stream, io.TextIOWrapper):  # Not every terminal can show ε.
       stream.reconfigure(errors="backslashreplace")
   try:
-    main(list(sys.argv[1:] if arguments is None else arguments))
+    with warnings.catch_warnings(action="always", category=Notice):
+      warnings.showwarning = _plain_notices(warnings.showwarning)
+      main(list(sys.argv[1:] if arguments is None else arguments))
   except UsageError as error:
     print(f"dpgeo: {error}", file=sys.stderr)
     return 2
   except KeyboardInterrupt:
-    print("\ndpgeo: interrupted. The same command resumes.", file=sys.stderr)
+    print("\ndpgeo: interrupted. The same command resumes a run.", file=sys.stderr)
     return 130
+  except BrokenPipeError:  # As under `| head`.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 141
   return 0
+
+
+def _plain_notices(show: Callable[..., None]) -> Callable[..., None]:
+  def plain(message: Warning | str, category: type, *rest: Any) -> None:
+    if category is Notice:
+      print(message, file=sys.stderr)
+    else:
+      show(message, category, *rest)
+
+  return plain
+
+
+def define(*definitions: Flag) -> flags.FlagValues:
+  """A command's own set of flags."""
+  values = flags.FlagValues()
+  for definer, *definition in definitions:
+    definer(*definition, flag_values=values)
+  return values
 
 
 def parse(
@@ -36,6 +66,11 @@ def parse(
     for name in values:
       print(f"  --{name}: {values[name].help}")
     raise SystemExit(0)
+  # --dry-run is --dry_run.
+  arguments = [
+    re.sub(r"(?<=^--)[a-z-]+(?==|$)", lambda m: m[0].replace("-", "_"), argument)
+    for argument in arguments
+  ]
   try:
     _, *extra = values(["dpgeo", *arguments])
   except flags.Error as error:
@@ -44,5 +79,10 @@ def parse(
     ) from error
   if extra:
     raise UsageError(f"{extra[0]!r} is not a flag. Write --name=value; see --help.")
+  require(values, required)
+
+
+def require(values: flags.FlagValues, required: list[str]) -> None:
+  """Refuses to go on without these flags."""
   if missing := [f"--{name}" for name in required if values[name].value in (None, "")]:
     raise UsageError(f"Missing {', '.join(missing)}. See --help.")

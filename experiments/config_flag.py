@@ -14,7 +14,7 @@ from . import command
 
 
 def parse_with_config(
-  values: flags.FlagValues, arguments: list[str], usage: str | None, required: list[str]
+  values: flags.FlagValues, arguments: list[str], usage: str | None
 ) -> ConfigDict:
   """Like `command.parse`, with --config added. Returns the overridden config."""
   path, others = _split(arguments)
@@ -27,7 +27,7 @@ def parse_with_config(
     sys_argv=["dpgeo", *arguments],
   )
   try:
-    command.parse(values, arguments, usage, ["config", *required])
+    command.parse(values, arguments, usage, ["config"])
   except checks.UsageError:
     raise
   except Exception as error:  # A config file can raise anything.

@@ -1,6 +1,7 @@
 """Fine-tunes a model privately. The same command resumes an interrupted run.
 
   dpgeo train --config=quickstart --workdir=runs/demo
+  dpgeo train --config=finetune --config.data.train=notes.csv --dry_run
   dpgeo train --config=e2e --config.optimizer.name=dp_muon_bc --workdir=runs/e2e
 
 Any field of the config can be set as --config.section.field=value.
@@ -26,7 +27,17 @@ def main(arguments: list[str]) -> None:
     "a folder of benchmark files; by default $DPGEO_DATA_DIR, or else a download.",
     flag_values=values,
   )
-  config = parse_with_config(values, arguments, __doc__, required=["workdir"])
+  flags.DEFINE_bool(
+    "dry_run",
+    False,
+    "show the first records, the plan and the memory needed, and train nothing.",
+    flag_values=values,
+  )
+  config = parse_with_config(values, arguments, __doc__)
+  if values.dry_run:
+    training.dry_run(config, data_dir=values.data_dir)
+    return
+  command.require(values, ["workdir"])
 
   results = training.train(config, values.workdir, data_dir=values.data_dir)
 

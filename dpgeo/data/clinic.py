@@ -3,7 +3,8 @@
 import itertools
 import random
 
-from dpgeo.data.pairs import TextPair
+from dpgeo.data.examples import Examples
+from dpgeo.data.templates import PAIR
 
 _SIZES = {"train": 10_000, "eval": 64}
 
@@ -30,7 +31,7 @@ _NOTES = (
 )
 
 
-def load(split: str) -> list[TextPair]:
+def load(split: str) -> Examples:
   """The same records on every call. No held-out record is a training record."""
   records = list(
     itertools.product(range(18, 90), ("woman", "man"), range(2, 15), _CASES)
@@ -50,5 +51,6 @@ def load(split: str) -> list[TextPair]:
       treatment=treatment,
     )
     record = f"{sex} | {age} | {complaint} | {days} days | {diagnosis} | {treatment}"
-    pairs.append(TextPair(record, note))
-  return pairs[: _SIZES["train"]] if split == "train" else pairs[_SIZES["train"] :]
+    pairs.append((record, note))
+  rows = pairs[: _SIZES["train"]] if split == "train" else pairs[_SIZES["train"] :]
+  return Examples("clinic", PAIR, list(rows), range(1, len(rows) + 1))

@@ -1,5 +1,6 @@
 """The original E2E NLG data (Novikova, Dušek and Rieser, 2017; CC BY-SA 4.0)."""
 
+import dataclasses
 import hashlib
 import os
 import re
@@ -7,7 +8,11 @@ import urllib.request
 from pathlib import Path
 
 from dpgeo import checks, files
-from dpgeo.data.pairs import TextPair, read_pairs
+from dpgeo.data.examples import Examples, read_examples
+from dpgeo.data.templates import Template
+
+# The layout of Li et al. (2022).
+TEMPLATE = Template(prompt=" {mr} <eos>", completion=" {ref} ")
 
 _URL = "https://raw.githubusercontent.com/tuetschek/e2e-dataset/master/"
 _FILES = {"train": "trainset.csv", "eval": "devset.csv"}
@@ -17,12 +22,14 @@ _SHA256 = {
 }
 
 
-def read(path: str | Path) -> list[TextPair]:
+def read(path: str | Path, person: str = "", encoding: str = "") -> Examples:
   """A file with the columns `mr` and `ref`. `a[x], b[y]` becomes `a : x | b : y`."""
-  return [TextPair(_linearize(mr), ref) for mr, ref in read_pairs(path, "mr", "ref")]
+  examples = read_examples(path, TEMPLATE, person=person, encoding=encoding)
+  rows = [(_linearize(mr), ref) for mr, ref in examples.rows]
+  return dataclasses.replace(examples, rows=rows)
 
 
-def load(split: str, data_dir: str | Path | None) -> list[TextPair]:
+def load(split: str, data_dir: str | Path | None) -> Examples:
   """The training or development set, from `data_dir` or else downloaded once."""
   if not data_dir:
     return read(_download(split))

@@ -1,51 +1,92 @@
-"""The data sets that a config can name."""
+"""The training and held-out examples that a config's `data` section names."""
 
-from collections.abc import Callable
+import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from dpgeo import checks
-from dpgeo.data import clinic, e2e
-from dpgeo.data.pairs import TextPair, read_pairs
+from dpgeo.data import clinic, e2e, units
+from dpgeo.data.examples import Examples, read_examples
+from dpgeo.data.formats import tfds
+from dpgeo.data.templates import Template
+
+_LABELS = {"clinic": "synthetic clinic notes (no real patients)", "e2e": "E2E NLG"}
 
 
 class Splits(NamedTuple):
-  """Training and held-out records, and a label that says what they are."""
+  """Training and held-out examples, and a label that says what they are.
 
-  label: str
-  train: list[TextPair]
-  eval: list[TextPair]
-
-
-class _Task(NamedTuple):
-  label: str
-  load: Callable[[str, str | Path | None], list[TextPair]]
-  read: Callable[[str], list[TextPair]]  # A user's file in this task's format.
-
-
-_TASKS = {
-  "clinic": _Task(
-    "synthetic clinic notes (no real patients)",
-    lambda split, _: clinic.load(split),
-    lambda path: read_pairs(path, "prompt", "completion"),
-  ),
-  "e2e": _Task("E2E NLG", e2e.load, e2e.read),
-}
-
-
-def load_splits(
-  task: str, train: str, held_out: str, data_dir: str | Path | None
-) -> Splits:
-  """A task's records, or those of the files that replace them.
-
-  A training file of the user's gets no held-out records unless they name a second file.
+  Attributes:
+    held_out_share: the chance with which each unit of the training file was held out.
   """
-  checks.choice("data.task", task, _TASKS)
-  label, load, read = _TASKS[task]
-  if train:
-    return Splits(Path(train).name, read(train), read(held_out) if held_out else [])
-  return Splits(
-    label,
-    load("train", data_dir),
-    read(held_out) if held_out else load("eval", data_dir),
-  )
+
+  label: str
+  train: Examples
+  eval: Examples
+  held_out_share: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSettings:
+  """A config's `data` section. docs/training.md explains the fields."""
+
+  task: str = ""
+  train: str = ""
+  eval: str = ""
+  eval_share: float = 0.0
+  prompt: str = ""
+  completion: str = ""
+  messages: str = ""
+  person: str = ""
+  encoding: str = ""
+
+  @classmethod
+  def of(cls, section: Any, **overrides: str) -> Self:
+    """Those of the section's settings that choose the records, unless overridden."""
+    names = [f.name for f in dataclasses.fields(cls) if f.name in section]
+    settings: dict[str, Any] = {name: section[name] for name in names}
+    settings |= {name: value for name, value in overrides.items() if value}
+    return cls(**settings)
+
+  def load(self, seed: int, data_dir: str | Path | None) -> Splits:
+    """The user's files, or else the task's records."""
+    checks.number("data.eval_share", self.eval_share, 0, 1, ends="[)")
+    template = Template.from_settings(self.prompt, self.completion, self.messages)
+    if self.task:
+      checks.choice("data.task", self.task, _LABELS)
+    if not self.train:
+      self._check_task_alone(template)
+      load = clinic.load if self.task == "clinic" else lambda s: e2e.load(s, data_dir)
+      train = load("train")
+      held_out = self.read(self.eval, train.template) if self.eval else load("eval")
+      return Splits(_LABELS[self.task], train, held_out)
+
+    label = self.train if self.train.startswith(tfds.PREFIX) else Path(self.train).name
+    train = self.read(self.train, template, self.person)
+    if self.eval:
+      return Splits(label, train, self.read(self.eval, train.template))
+    if not self.eval_share:
+      return Splits(label, train, train.select([]))
+    train, held_out = units.hold_out(train, self.eval_share, seed)
+    if not train:
+      raise checks.UsageError(
+        f"data.eval_share={self.eval_share} held out every record. Set it to 0."
+      )
+    return Splits(label, train, held_out, self.eval_share)
+
+  def read(self, source: str, template: Template | None, person: str = "") -> Examples:
+    """A file of the user's, in the task's own format if it has one."""
+    if self.task == "e2e" and not (self.completion or self.messages):
+      return e2e.read(source, person, self.encoding)
+    return read_examples(source, template, person=person, encoding=self.encoding)
+
+  def _check_task_alone(self, template: Template | None) -> None:
+    if not self.task:
+      raise checks.UsageError(
+        "There is no data. Name your file with --config.data.train=notes.csv."
+      )
+    if template or self.person:
+      raise checks.UsageError(
+        f"data.task={self.task!r} has its own columns, and no people. Name your file "
+        "in data.train, or leave data.prompt, completion, messages and person unset."
+      )

@@ -7,7 +7,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from dpgeo.data.pairs import Tokens
+from dpgeo.data.tokens import Corpus, Tokens, padded_length
 from dpgeo.models.decoder import Decoder
 
 
@@ -29,14 +29,16 @@ def example_loss(
   return summed_nll(model, example, rngs) / jnp.maximum(example.is_target[1:].sum(), 1)
 
 
-def held_out_nll(model: Decoder, data: Tokens, batch_size: int) -> float:
-  """The NLL of all the targets in `data`, per target token."""
-  total, size = 0.0, min(batch_size, len(data.ids))
-  for start in range(0, len(data.ids), size):
-    rows = [x[start : start + size] for x in data]
-    batch = Tokens(*(np.pad(x, ((0, size - len(x)), (0, 0))) for x in rows))
-    total += float(_batch_nll(model, batch))
-  return total / int(data.is_target[:, 1:].sum())
+def held_out_nll(model: Decoder, corpus: Corpus, batch_size: int) -> float:
+  """The NLL of all the targets in `corpus`, per target token."""
+  total, size = 0.0, min(batch_size, len(corpus))
+  numbers = np.flatnonzero(corpus.lengths)
+  padded = padded_length(corpus.lengths[numbers], corpus.max_length)
+  for length in np.unique(padded):
+    alike = numbers[padded == length]
+    for batch in np.pad(alike, (0, -len(alike) % size)).reshape(-1, size):
+      total += float(_batch_nll(model, corpus.take(batch).cut(length)))
+  return total / int(corpus.tokens.is_target.sum())
 
 
 @jax.jit

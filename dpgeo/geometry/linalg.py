@@ -41,7 +41,9 @@ def cholesky_qr(
   norms = jnp.linalg.norm(a, axis=0)
   identity = jnp.eye(len(norms), dtype=a.dtype)
 
-  def refine(pair: tuple[Array, Array], shift: Array) -> tuple[tuple[Array, Array], None]:
+  def refine(
+    pair: tuple[Array, Array], shift: Array
+  ) -> tuple[tuple[Array, Array], None]:
     q, r = pair
     gram = dot(q.T, q)
     step = _cholesky(gram + shift * jnp.trace(gram) * identity).T

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from dpgeo.models.rotary import Rotary
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
@@ -22,9 +24,13 @@ class DecoderConfig:
     activation: the MLP's non-linearity.
     gated_mlp: multiply a second projection into the MLP's hidden layer.
     fused_qkv: queries, keys and values come from one matrix.
-    bias: projections have biases.
+    qkv_bias: the query, key and value projections have biases.
+    out_bias: so has attention's output projection.
+    mlp_bias: so have the MLP's.
+    qk_norm: normalise each head's queries and keys.
     tied_head: the output head is the embedding.
-    rope_theta: the base of rotary positions; None for a learned table of positions.
+    rotary: the rotary positions; None for a learned table of positions.
+    window_rotary: replaces `rotary` in the layers that have a window.
     embedding_scale: multiplies the token embeddings.
     post_norms: also normalise the outputs of attention and of the MLP.
     attention_scale: multiplies the attention scores; None for 1/√head_dim.
@@ -46,9 +52,13 @@ class DecoderConfig:
   activation: Literal["gelu_tanh", "gelu", "relu", "silu"] = "gelu_tanh"
   gated_mlp: bool = False
   fused_qkv: bool = True
-  bias: bool = True
+  qkv_bias: bool = True
+  out_bias: bool = True
+  mlp_bias: bool = True
+  qk_norm: bool = False
   tied_head: bool = True
-  rope_theta: float | None = None
+  rotary: Rotary | None = None
+  window_rotary: Rotary | None = None
   embedding_scale: float = 1.0
   post_norms: bool = False
   attention_scale: float | None = None

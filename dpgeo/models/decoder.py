@@ -5,7 +5,8 @@ Attention is causal, so padding on the right changes nothing before it.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dpgeo import checks
+from dpgeo.models.attention import Attention, KeysAndValues
 from dpgeo.models.config import DecoderConfig
-from dpgeo.models.layers import Embedding, Linear, Norm, contract, rotate, soft_cap
+from dpgeo.models.layers import Embedding, Linear, Norm, contract, soft_cap
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
   "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -27,50 +29,12 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _Stream = Float[Array, "T width"]
 
 
-class Attention(nnx.Module):
-  """Causal attention, with groups of query heads that share keys and values."""
-
-  def __init__(
-    self, config: DecoderConfig, window: int | None, dtype: DTypeLike, rngs: nnx.Rngs
-  ) -> None:
-    self.config, self.window, self.dtype = config, window, dtype
-    linear = functools.partial(Linear, bias=config.bias, dtype=dtype, rngs=rngs)
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    if config.fused_qkv:
-      self.qkv = linear(config.width, queries + 2 * keys)
-    else:
-      self.q = linear(config.width, queries)
-      self.k = linear(config.width, keys)
-      self.v = linear(config.width, keys)
-    self.out = linear(queries, config.width)
-
-  def __call__(self, x: _Stream, rngs: nnx.Rngs | None) -> _Stream:
-    c, length = self.config, len(x)
-    if c.fused_qkv:
-      ends = c.heads * c.head_dim, (c.heads + c.kv_heads) * c.head_dim
-      parts = jnp.split(self.qkv(x, rngs), ends, axis=-1)
-    else:
-      parts = [projection(x, rngs) for projection in (self.q, self.k, self.v)]
-    q, k, v = (part.reshape(length, -1, c.head_dim) for part in parts)
-    if c.rope_theta is not None:
-      q, k = rotate(q, c.rope_theta), rotate(k, c.rope_theta)
-
-    q = q.reshape(length, c.kv_heads, -1, c.head_dim)
-    scores = contract("thgd,shd->hgts", q, k, self.dtype, jnp.float32)
-    scores = soft_cap(scores * (c.attention_scale or c.head_dim**-0.5), c.attention_cap)
-    distance = jnp.arange(length)[:, None] - jnp.arange(length)[None, :]
-    visible = (distance >= 0) & (distance < (self.window or length))
-    weights = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf))
-    mixed = contract("hgts,shd->thgd", weights, v, self.dtype)
-    return self.out(mixed.reshape(length, -1), rngs)
-
-
 class Mlp(nnx.Module):
   """down(f(up(x))), or with a gate, down(f(gate(x))·up(x))."""
 
   def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
     self.activation = config.activation
-    linear = functools.partial(Linear, bias=config.bias, dtype=dtype, rngs=rngs)
+    linear = functools.partial(Linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
     self.gate = linear(config.width, config.mlp_width) if config.gated_mlp else None
     self.up = linear(config.width, config.mlp_width)
     self.down = linear(config.mlp_width, config.width)
@@ -93,14 +57,18 @@ class Block(nnx.Module):
     self.mlp = Mlp(config, dtype, rngs)
     self.mlp_post_norm = Norm(config) if config.post_norms else None
 
-  def __call__(self, x: _Stream, rngs: nnx.Rngs | None) -> _Stream:
-    for norm, layer, post_norm in (
-      (self.attention_norm, self.attention, self.attention_post_norm),
-      (self.mlp_norm, self.mlp, self.mlp_post_norm),
-    ):
-      y = layer(norm(x), rngs)
-      x += y if post_norm is None else post_norm(y)
-    return x
+  def __call__(
+    self,
+    x: _Stream,
+    positions: Int[Array, " T"],
+    past: KeysAndValues | None,
+    rngs: nnx.Rngs | None,
+  ) -> tuple[_Stream, KeysAndValues]:
+    y, present = self.attention(self.attention_norm(x), positions, past, rngs)
+    x += y if self.attention_post_norm is None else self.attention_post_norm(y)
+    y = self.mlp(self.mlp_norm(x), rngs)
+    x += y if self.mlp_post_norm is None else self.mlp_post_norm(y)
+    return x, present
 
 
 class Decoder(nnx.Module):
@@ -118,7 +86,7 @@ class Decoder(nnx.Module):
     self.config, self.dtype = config, dtype
     table = functools.partial(Embedding, width=config.width, rngs=rngs)
     self.embedding = table(config.vocab_size)
-    learned = config.rope_theta is None
+    learned = config.rotary is None
     self.position_embedding = table(config.max_length) if learned else None
     windows = config.windows or (None,) * config.layers
     self.blocks = nnx.List([Block(config, w, dtype, rngs) for w in windows])
@@ -134,12 +102,35 @@ class Decoder(nnx.Module):
         f"tokens has shape {tokens.shape}. Pass one sequence of at most "
         f"{self.config.max_length} tokens, and use jax.vmap for a batch."
       )
+    return self.logits(self.read(tokens, rngs=rngs)[0])
+
+  def read(
+    self,
+    tokens: Int[Array, " T"],
+    start: int | Int[Array, ""] = 0,
+    cache: Sequence[KeysAndValues] = (),
+    *,
+    rngs: nnx.Rngs | None = None,
+  ) -> tuple[_Stream, list[KeysAndValues]]:
+    """The last layer's output for tokens at `start`, and the cache with them in it."""
+    positions = start + jnp.arange(len(tokens))
     x = self.embedding(tokens) * self.config.embedding_scale
     if self.position_embedding is not None:
-      x += self.position_embedding(jnp.arange(len(tokens)))
-    for block in self.blocks:
-      x = block(x, rngs)
+      x += self.position_embedding(positions)
+    written = []
+    for block, past in itertools.zip_longest(self.blocks, cache):
+      x, present = block(x, positions, past, rngs)
+      written.append(present)
+    return x, written
+
+  def logits(self, x: _Stream) -> Float[Array, "T vocab"]:
+    """The logits of `read`'s output."""
     head = (self.head or self.embedding).table[...]
     # GPT-2's logits sit near −100, where bfloat16 has steps of 0.5.
     logits = contract("td,vd->tv", self.final_norm(x), head, self.dtype, jnp.float32)
     return soft_cap(logits, self.config.logit_cap)
+
+  def empty_cache(self, length: int) -> list[KeysAndValues]:
+    """Room for each layer's keys and values at `length` positions."""
+    zeros = jnp.zeros((self.config.kv_heads, length, self.config.head_dim), self.dtype)
+    return [KeysAndValues(zeros, zeros)] * self.config.layers

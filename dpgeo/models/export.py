@@ -1,90 +1,83 @@
 """Writes a trained model for transformers, or its adapters for PEFT."""
 
-import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
+import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array
 
-from dpgeo import checks
-from dpgeo.models import hub
-from dpgeo.models.families import FAMILIES, Family
+from dpgeo import checks, files
+from dpgeo.models import hub, peft_format
+from dpgeo.models.decoder import Decoder
+from dpgeo.models.families import Family
+from dpgeo.models.layers import contract
 from dpgeo.models.lora import LoRA
-from dpgeo.models.pretrained import Pretrained
+from dpgeo.models.pretrained import OPTIONS_FILE, Pretrained, family_of
+from dpgeo.models.weights import save_weights
 
 
-def save_pretrained(pretrained: Pretrained, folder: str | Path) -> None:
+def save_pretrained(
+  pretrained: Pretrained, folder: str | Path, *, merge: bool = False
+) -> None:
   """Writes `pretrained.model` and its tokenizer to `folder` in Hugging Face's format.
 
-  A model with adapters becomes a PEFT adapter for the original base model; any other
-  becomes a whole model.
+  A model with adapters becomes a PEFT adapter for the original base model, or with
+  `merge` a whole model, like one that has none. Whole models are float32.
   """
   folder = Path(folder)
   if folder.is_dir() and any(folder.iterdir()):
     raise checks.UsageError(f"{folder} is not empty. Save the model to a new folder.")
   folder.mkdir(parents=True, exist_ok=True)
-  family = FAMILIES[pretrained.config["model_type"]]
   adapters = {
-    family.module_name(path[:-1]): module
+    path[:-1]: module
     for path, module in nnx.iter_modules(pretrained.model)
     if isinstance(module, LoRA)
   }
-  if adapters:
-    _save_adapters(adapters, pretrained.name, family, folder)
+  if adapters and not merge:
+    family = family_of(pretrained.config)
+    peft_format.save_adapters(pretrained.model, family, base_name(pretrained), folder)
   else:
-    _save_model(pretrained, family, folder)
+    config = _whole_config(pretrained)
+    files.write_json(folder / "config.json", config)
+    save_weights(_merged(pretrained.model, adapters, family_of(config)), folder)
   for name in hub.SIDE_FILES:
-    if (pretrained.folder / name).exists():
-      shutil.copyfile(pretrained.folder / name, folder / name)
+    if pretrained.file(name).exists():
+      shutil.copyfile(pretrained.file(name), folder / name)
+  if pretrained.ignored_options:
+    options = {"format_version": 1, "ignore_options": pretrained.ignored_options}
+    files.write_json(folder / OPTIONS_FILE, options)
 
 
-def _save_model(pretrained: Pretrained, family: Family, folder: Path) -> None:
-  tensors = {
-    family.tensor_name(path): family.orient(path, weight[...])
-    for path, weight in nnx.to_flat_state(nnx.state(pretrained.model))
-  }
-  config = {k: v for k, v in pretrained.config.items() if k != "torch_dtype"}
-  _write(folder, "", tensors, config | {"dtype": "float32"})
+def base_name(pretrained: Pretrained) -> str:
+  """A name that finds the model from any working directory."""
+  local = Path(pretrained.name).expanduser()
+  return str(local.resolve()) if local.is_dir() else pretrained.name
 
 
-def _save_adapters(
-  adapters: dict[str, LoRA], base: str, family: Family, folder: Path
-) -> None:
-  tensors, ranks = {}, {}
-  for name, adapter in adapters.items():
-    a, b = adapter.difference()
-    tensors[f"base_model.model.{name}.lora_A.weight"] = a.T
-    tensors[f"base_model.model.{name}.lora_B.weight"] = adapter.scale * b.T
-    ranks[name] = len(b)
-  # The scale is in B, so each α equals its rank.
-  rank = max(ranks.values())
-  others = {name: r for name, r in ranks.items() if r != rank}
-  config = {
-    "peft_type": "LORA",
-    "task_type": "CAUSAL_LM",
-    "base_model_name_or_path": base,
-    "target_modules": list(adapters),
-    "r": rank,
-    "lora_alpha": rank,
-    "rank_pattern": others,
-    "alpha_pattern": others,
-    "fan_in_fan_out": not family.transposed,
-    "inference_mode": True,
-  }
-  _write(folder, "adapter_", tensors, config)
+def _whole_config(pretrained: Pretrained) -> dict[str, Any]:
+  config = pretrained.config
+  if config["model_type"] == "gemma3":  # Its text tower is a model of its own.
+    config = (config.get("text_config") or {}) | {
+      "model_type": "gemma3_text",
+      "architectures": ["Gemma3ForCausalLM"],
+      "tie_word_embeddings": pretrained.model.config.tied_head,
+      **{name: config[name] for name in ("eos_token_id",) if name in config},
+    }
+  stale = ("torch_dtype", "auto_map")
+  return {k: v for k, v in config.items() if k not in stale} | {"dtype": "float32"}
 
 
-def _write(
-  folder: Path, prefix: str, tensors: dict[str, Any], config: dict[str, Any]
-) -> None:
-  settings, weights = (
-    folder / f"{prefix}config.json",
-    folder / f"{prefix}model.safetensors",
-  )
-  settings.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-  arrays = {name: np.ascontiguousarray(x, np.float32) for name, x in tensors.items()}
-  safetensors.numpy.save_file(arrays, weights, metadata={"format": "pt"})
-  shutil.copymode(settings, weights)  # safetensors would leave it to its owner alone.
+def _merged(
+  model: Decoder, adapters: dict[tuple, LoRA], family: Family
+) -> Iterator[tuple[str, Array]]:
+  for path, weight in nnx.to_flat_state(nnx.state(model)):
+    if "adapter" in path:
+      continue
+    tensor = weight[...]
+    if path[-1] == "kernel" and (adapter := adapters.get(path[:-1])):
+      change = contract("ik,ko->io", *adapter.difference(), jnp.float32)
+      tensor = tensor.astype(jnp.float32) + adapter.scale * change
+    yield family.tensor_name(path), family.orient(path, tensor)

@@ -1,19 +1,14 @@
 """How each family's Hugging Face checkpoints map onto the decoder."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from dpgeo import checks
+from dpgeo.models import architectures
 from dpgeo.models.config import DecoderConfig
-
-_ACTIVATIONS: dict[str, Any] = {
-  "gelu_new": "gelu_tanh",
-  "gelu_pytorch_tanh": "gelu_tanh",
-  "gelu": "gelu",
-  "relu": "relu",
-  "silu": "silu",
-}
+from dpgeo.models.options import Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,18 +16,35 @@ class Family:
   """One architecture in transformers.
 
   Attributes:
-    read_config: turns config.json into the decoder's configuration.
-    prefix: starts the name of every tensor but the head's. Some checkpoints omit it.
-    blocks: the name of the list of blocks.
+    architecture: turns config.json into the decoder's configuration.
     modules: the name of each of the decoder's modules, within its block if it has one.
+    prefix: starts the name of every module but the head.
+    blocks: the name of the list of blocks.
     transposed: projections are stored as (out, in), as by `torch.nn.Linear`.
   """
 
-  read_config: Callable[[Mapping[str, Any]], DecoderConfig]
-  prefix: str
-  blocks: str
+  architecture: Callable[[Options], DecoderConfig]
   modules: Mapping[str, str]
-  transposed: bool
+  prefix: str = "model."
+  blocks: str = "layers"
+  transposed: bool = True
+
+  def read_config(
+    self, config: Mapping[str, Any], ignored: Collection[str] = ()
+  ) -> DecoderConfig:
+    """The decoder that config.json describes, unless it says anything unknown."""
+    options = Options(config, ignored)
+    for name in ("add_cross_attention", "is_encoder_decoder", "quantization_config"):
+      options.only(name)
+    options.only("pruned_heads", {})
+    found = self.architecture(options)
+    options.finish()
+    if found.heads % found.kv_heads:
+      raise checks.UsageError(
+        f"{found.heads} heads cannot share {found.kv_heads} key heads. Use the "
+        "config.json of the published model."
+      )
+    return found
 
   def module_name(self, path: tuple[Any, ...]) -> str:
     """The name in transformers of the decoder's module at `path`."""
@@ -51,48 +63,49 @@ class Family:
     return tensor.T if self.transposed and path[-1] == "kernel" else tensor
 
 
-def _gpt2_config(config: Mapping[str, Any]) -> DecoderConfig:
-  for option in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
-    if config.get(option):
-      raise checks.UsageError(
-        f"The model's config.json sets {option}, which dpgeo does not implement. Use a "
-        "model without it."
-      )
-  activation = config.get("activation_function", "gelu_new")
-  checks.choice("activation_function", activation, _ACTIVATIONS)
-  width, heads = config["n_embd"], config["n_head"]
-  return DecoderConfig(
-    vocab_size=config["vocab_size"],
-    max_length=config["n_positions"],
-    width=width,
-    layers=config["n_layer"],
-    heads=heads,
-    kv_heads=heads,
-    head_dim=width // heads,
-    mlp_width=config.get("n_inner") or 4 * width,
-    norm_eps=config.get("layer_norm_epsilon", 1e-5),
-    activation=_ACTIVATIONS[activation],
-    tied_head=config.get("tie_word_embeddings", True),
-    attention_scale=None if config.get("scale_attn_weights", True) else 1.0,
-  )
+def bare_name(name: str) -> str:
+  """A tensor's name without the wrappers, which vary among versions of transformers."""
+  return re.sub(r"^((base_model|model|language_model|transformer)\.)+", "", name)
 
+
+_GPT2 = {
+  "embedding": "wte",
+  "position_embedding": "wpe",
+  "final_norm": "ln_f",
+  "attention_norm": "ln_1",
+  "attention.qkv": "attn.c_attn",
+  "attention.out": "attn.c_proj",
+  "mlp_norm": "ln_2",
+  "mlp.up": "mlp.c_fc",
+  "mlp.down": "mlp.c_proj",
+}
+_LLAMA = {
+  "embedding": "embed_tokens",
+  "final_norm": "norm",
+  "attention_norm": "input_layernorm",
+  "attention.q": "self_attn.q_proj",
+  "attention.k": "self_attn.k_proj",
+  "attention.v": "self_attn.v_proj",
+  "attention.q_norm": "self_attn.q_norm",
+  "attention.k_norm": "self_attn.k_norm",
+  "attention.out": "self_attn.o_proj",
+  "mlp_norm": "post_attention_layernorm",
+  "mlp.gate": "mlp.gate_proj",
+  "mlp.up": "mlp.up_proj",
+  "mlp.down": "mlp.down_proj",
+}
+_GEMMA = _LLAMA | {
+  "attention_post_norm": "post_attention_layernorm",
+  "mlp_norm": "pre_feedforward_layernorm",
+  "mlp_post_norm": "post_feedforward_layernorm",
+}
 
 FAMILIES = {
-  "gpt2": Family(
-    read_config=_gpt2_config,
-    prefix="transformer.",
-    blocks="h",
-    modules={
-      "embedding": "wte",
-      "position_embedding": "wpe",
-      "final_norm": "ln_f",
-      "attention_norm": "ln_1",
-      "attention.qkv": "attn.c_attn",
-      "attention.out": "attn.c_proj",
-      "mlp_norm": "ln_2",
-      "mlp.up": "mlp.c_fc",
-      "mlp.down": "mlp.c_proj",
-    },
-    transposed=False,
-  ),
+  "gpt2": Family(architectures.gpt2, _GPT2, "transformer.", "h", transposed=False),
+  "llama": Family(architectures.llama, _LLAMA),
+  "qwen2": Family(architectures.qwen2, _LLAMA),
+  "qwen3": Family(architectures.qwen3, _LLAMA),
+  "gemma2": Family(architectures.gemma2, _GEMMA),
+  "gemma3_text": Family(architectures.gemma3_text, _GEMMA),
+  "gemma3": Family(architectures.gemma3, _GEMMA, "model.language_model."),
 }

@@ -4,20 +4,34 @@ import json
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub.utils
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
 from dpgeo import checks
 
-# What a release needs beside its weights. Like safetensors, none can hold code.
+# What a release needs beside its weights. Like safetensors, none can run code.
 SIDE_FILES = (
+  "chat_template.jinja",
   "generation_config.json",
   "special_tokens_map.json",
   "tokenizer.json",
   "tokenizer_config.json",
 )
+INDEX = "model.safetensors.index.json"
+
+# The rest of a model's small files, and of a release's.
+_SETTINGS = ("config.json", "adapter_config.json", "dpgeo.json", "prompt_template.json")
+_WEIGHTS = ("model*.safetensors", INDEX, "adapter_model.safetensors")
 
 
-def locate(name: str) -> Path:
+class _Progress(huggingface_hub.utils.tqdm):
+  """A bar that appears only if a download takes a while."""
+
+  def __init__(self, *args: Any, **options: Any) -> None:
+    super().__init__(*args, **options | {"delay": 2})
+
+
+def locate(name: str, *, weights: bool = True) -> Path:
   """The folder `name`, or else the cached download of the hub model of that name."""
   folder = Path(name).expanduser()
   if name and folder.is_dir():
@@ -27,35 +41,61 @@ def locate(name: str) -> Path:
       f"The model {name!r} is not a folder. Give a folder saved by transformers, or a "
       "hub name such as 'openai-community/gpt2'."
     )
-  patterns = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+  patterns = [*_SETTINGS, *SIDE_FILES, *(_WEIGHTS if weights else ())]
   try:
     return Path(
-      huggingface_hub.snapshot_download(name, allow_patterns=[*patterns, *SIDE_FILES])
+      huggingface_hub.snapshot_download(
+        name, allow_patterns=patterns, tqdm_class=_Progress
+      )
     )
   except (OSError, ValueError) as error:
     raise checks.UsageError(
-      f"The model {name!r} is not a folder, and could not be fetched from the Hugging "
-      f"Face hub ({type(error).__name__}). Check the name and the network; for a gated "
-      "model, accept its terms and run `hf auth login`."
+      f"The model {name!r} is not a folder, and {_refusal(error)}"
     ) from error
+
+
+def _refusal(error: BaseException) -> str:
+  """The cause and its remedy. The client wraps the hub's answer in other errors."""
+  gated = "accept its terms on its page and run `hf auth login`."
+  cause: BaseException | None = error
+  while cause is not None and not isinstance(cause, HfHubHTTPError):
+    cause = cause.__cause__
+  if isinstance(cause, GatedRepoError):
+    return f"it is gated on the Hugging Face hub: {gated}"
+  if cause is not None and cause.response.status_code in (401, 403, 404):
+    return (
+      f"the Hugging Face hub refused it (HTTP {cause.response.status_code}). Check the "
+      f"name; for a private or gated model, {gated}"
+    )
+  return (
+    f"could not be fetched from the Hugging Face hub ({type(error).__name__}). Check "
+    f"the name and the network; for a gated model, {gated}"
+  )
 
 
 def weight_files(folder: Path) -> list[Path]:
   """The safetensors files of the model in `folder`."""
-  index = folder / "model.safetensors.index.json"
-  if (folder / "model.safetensors").exists() or not index.exists():
+  if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
     return [folder / "model.safetensors"]
+  shards = read_json(folder / INDEX).get("weight_map")
+  if not isinstance(shards, dict):
+    raise unreadable(folder / INDEX, ValueError("it has no weight_map"))
   return [
-    folder / name for name in sorted(set(read_json(index)["weight_map"].values()))
+    folder / name for name in sorted({Path(str(s)).name for s in shards.values()})
   ]
 
 
-def read_json(path: Path) -> dict[str, Any]:
-  """One of a model's JSON files."""
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+  """One of a model's JSON files. An optional one that is absent is empty."""
+  if optional and not path.exists():
+    return {}
   try:
-    return json.loads(path.read_text(encoding="utf-8-sig"))
-  except (OSError, ValueError) as error:
+    value = json.loads(path.read_text(encoding="utf-8-sig"))
+  except (OSError, ValueError, RecursionError) as error:
     raise unreadable(path, error) from error
+  if not isinstance(value, dict):
+    raise unreadable(path, ValueError("it is not a JSON object"))
+  return value
 
 
 def unreadable(path: Path, error: Exception) -> checks.UsageError:

@@ -62,32 +62,23 @@ class Embedding(nnx.Module):
 
 
 class Norm(nnx.Module):
-  """LayerNorm or RMSNorm over the last axis."""
+  """LayerNorm or RMSNorm over the last axis, by default of the stream's width."""
 
-  def __init__(self, config: DecoderConfig) -> None:
+  def __init__(self, config: DecoderConfig, size: int | None = None) -> None:
+    size = size or config.width
     self.eps = config.norm_eps
     self.offset = 1.0 if config.norm == "rms_offset" else 0.0
-    self.scale = nnx.Param(jnp.full(config.width, 1 - self.offset, jnp.float32))
+    self.scale = nnx.Param(jnp.full(size, 1 - self.offset, jnp.float32))
     centred = config.norm == "layer"
-    self.bias = nnx.Param(jnp.zeros(config.width, jnp.float32)) if centred else None
+    self.bias = nnx.Param(jnp.zeros(size, jnp.float32)) if centred else None
 
-  def __call__(self, x: Float[Array, "T width"]) -> Float[Array, "T width"]:
+  def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
     x = x.astype(jnp.float32)
     if self.bias is not None:
       x -= x.mean(axis=-1, keepdims=True)
     x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps)
-    x *= self.offset + self.scale[...][None, :]
-    return x if self.bias is None else x + self.bias[...][None, :]
-
-
-def rotate(x: Float[Array, "T heads d"], theta: float) -> Float[Array, "T heads d"]:
-  """Rotary positions: turns each pair (x_i, x_{i+d/2}) by t·θ^(−2i/d)."""
-  half = x.shape[-1] // 2
-  frequencies = theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
-  angles = jnp.outer(jnp.arange(len(x), dtype=jnp.float32), frequencies)[:, None, :]
-  cos, sin = jnp.cos(angles), jnp.sin(angles)
-  first, second = jnp.split(x, 2, axis=-1)
-  return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    x *= jnp.broadcast_to(self.offset + self.scale[...], x.shape)
+    return x if self.bias is None else x + jnp.broadcast_to(self.bias[...], x.shape)
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:

@@ -1,6 +1,7 @@
 """Low-rank adapters."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,14 @@ from dpgeo.geometry import starts
 from dpgeo.models.layers import Linear, contract
 
 STARTS = ("spectral", "random", "zero")
+
+_GPT2_NAMES = {
+  "c_attn": {"qkv"},
+  "c_fc": {"up"},
+  "c_proj": {"out", "down"},
+  "attn.c_proj": {"out"},
+  "mlp.c_proj": {"down"},
+}
 
 
 class LoRAStart(nnx.Variable):
@@ -65,6 +74,21 @@ class LoRA(nnx.Module):
     self.start_a = None if start == "zero" else LoRAStart(a.copy())
     self.start_b = None if start == "zero" else LoRAStart(b.T.copy())
 
+  @classmethod
+  def from_factors(
+    cls,
+    a: Float[Array, "in r"],
+    b: Float[Array, "r out"],
+    *,
+    scale: float,
+    dtype: DTypeLike = jnp.float32,
+  ) -> Self:
+    """The trained change scale·xAB."""
+    adapter = cls(jnp.zeros((1, 1)), 1, start="zero", dtype=dtype, rngs=nnx.Rngs(0))
+    adapter.lora_a, adapter.lora_b = nnx.LoRAParam(a), nnx.LoRAParam(b)
+    adapter.scale = scale
+    return adapter
+
   def __call__(
     self, x: Float[Array, "... in"], rngs: nnx.Rngs | None = None
   ) -> Float[Array, "... out"]:
@@ -95,7 +119,7 @@ def add_lora(
   model: nnx.Module,
   rank: int,
   *,
-  targets: Sequence[str],
+  targets: str | Sequence[str] | None = None,
   alpha: float | None = None,
   dropout: float = 0.0,
   start: str = "spectral",
@@ -103,7 +127,9 @@ def add_lora(
 ) -> None:
   """Gives a `LoRA` to each of a decoder's projections that `targets` names, in place.
 
-  GPT-2's projections are "qkv", "out", "up" and "down". Split the factors off with
+  The projections are "q", "k", "v" (in GPT-2, "qkv"), "out", "gate", "up" and "down".
+  transformers' names for them also work, as does "all". The default is the PRISM
+  paper's: all but "out" and "gate". Split the factors off with
   `nnx.split(model, nnx.LoRAParam, ...)`.
   """
   layers = [
@@ -111,10 +137,14 @@ def add_lora(
     for path, layer in nnx.iter_modules(model)
     if isinstance(layer, Linear)
   ]
-  for target in targets or [""]:
-    checks.choice("targets", target, sorted({name for name, _ in layers}))
+  chosen = _choose(targets, {name for name, _ in layers})
+  if any(layer.adapter is not None for name, layer in layers if name in chosen):
+    raise checks.UsageError(
+      "The model already has adapters there, which would be lost. Save it with "
+      "save_pretrained(merge=True), and load that."
+    )
   for name, layer in layers:
-    if name in targets:
+    if name in chosen:
       layer.adapter = LoRA(
         layer.kernel[...],
         rank,
@@ -124,3 +154,20 @@ def add_lora(
         dtype=layer.dtype,
         rngs=rngs,
       )
+
+
+def _choose(targets: str | Sequence[str] | None, present: set[str]) -> set[str]:
+  """The projections that `targets` names, of those that the model has."""
+  if targets is None:
+    return present - {"out", "gate"}
+  meanings = {name: {name} for name in sorted(present)} | {"all": present}
+  if "qkv" in present:
+    meanings |= _GPT2_NAMES
+  else:
+    meanings |= {"o_proj" if n == "out" else f"{n}_proj": {n} for n in sorted(present)}
+  names = targets.split(",") if isinstance(targets, str) else targets
+  chosen: set[str] = set()
+  for name in names or [""]:
+    checks.choice("targets", name.strip(), meanings)
+    chosen |= meanings[name.strip()]
+  return chosen

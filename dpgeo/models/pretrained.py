@@ -1,21 +1,24 @@
-"""Loads a Hugging Face checkpoint into the decoder."""
+"""Loads a Hugging Face checkpoint, or an adapter of one, into the decoder."""
 
-import contextlib
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import safetensors
 import tokenizers
 from flax import nnx
 from jax.typing import DTypeLike
 
 from dpgeo import checks
-from dpgeo.models import hub
+from dpgeo.models import hub, peft_format
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.families import FAMILIES, Family
+from dpgeo.models.weights import load_weights
+
+# In a saved model whose config has options that the user vouched for.
+OPTIONS_FILE = "dpgeo.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,35 +26,43 @@ class Pretrained:
   """A pretrained model, and where it came from.
 
   Attributes:
-    name: the hub name or folder that was asked for.
-    folder: holds its files.
+    name: the hub name or folder of the whole model, which for an adapter is its base.
+    folder: holds that model's files.
     config: its config.json.
-    model: the decoder, with its weights.
+    model: the decoder, with its weights and any adapters.
+    adapter_folder: holds the adapters that were loaded, if any were.
+    ignored_options: options of `config` that are unknown, but said to be harmless.
   """
 
   name: str
   folder: Path
   config: dict[str, Any] = dataclasses.field(repr=False)
   model: Decoder = dataclasses.field(repr=False)
+  adapter_folder: Path | None = None
+  ignored_options: tuple[str, ...] = ()
+
+  def file(self, name: str) -> Path:
+    """The adapter's file of that name if it has one, or else the model's."""
+    own = self.adapter_folder and self.adapter_folder / name
+    return own if own and own.exists() else self.folder / name
 
   def tokenizer(self) -> tokenizers.Tokenizer:
     """The model's tokenizer."""
-    path = self.folder / "tokenizer.json"
+    path = self.file("tokenizer.json")
     try:
       return tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises nothing narrower.
       raise hub.unreadable(path, error) from error
 
   @property
-  def eos_token_id(self) -> int:
-    """The token that ends a text."""
-    eos = self.config.get("eos_token_id")
-    if not isinstance(eos, int) or not 0 <= eos < self.model.config.vocab_size:
-      raise checks.UsageError(
-        f"{self.folder / 'config.json'} has eos_token_id={eos!r}. Set it to the id of "
-        "the token that ends a text."
-      )
-    return eos
+  def stop_token_ids(self) -> tuple[int, ...]:
+    """The tokens that end generation."""
+    generation = hub.read_json(self.file("generation_config.json"), optional=True)
+    for settings in (generation, self.config, self.config.get("text_config") or {}):
+      if (ids := settings.get("eos_token_id")) is not None:
+        ids = ids if isinstance(ids, list) else [ids]
+        return tuple(checks.integer("eos_token_id", i, minimum=0) for i in ids)
+    return ()
 
 
 def load_pretrained(
@@ -59,28 +70,77 @@ def load_pretrained(
   *,
   dtype: DTypeLike | None = None,
   weight_dtype: DTypeLike = jnp.float32,
+  base: str | Path | None = None,
+  ignore_options: Collection[str] = (),
 ) -> Pretrained:
-  """Loads a model from a folder or the Hugging Face hub.
+  """Loads a model, or a LoRA adapter with its base, from a folder or the hub.
 
   Args:
-    name: a folder, or a hub name such as "openai-community/gpt2".
+    name: a folder, such as a run's release, or a hub name.
     dtype: the type in which products run; by default bfloat16 on an accelerator and
       float32 on a CPU.
     weight_dtype: the type in which matrices are held. Trained ones must be float32;
       frozen ones can take `dtype` and half the memory.
+    base: an adapter's base model, if it is no longer where the adapter says.
+    ignore_options: options of config.json that dpgeo does not know, and that you know
+      to have no effect.
   """
   folder = hub.locate(str(name))
-  config = hub.read_json(folder / "config.json")
-  checks.choice("model_type", config.get("model_type"), FAMILIES)
-  family = FAMILIES[config["model_type"]]
+  named = peft_format.base_name(folder)
+  if named is None and base:
+    raise checks.UsageError(f"{name} is a whole model, not an adapter. Give no base.")
+  ignored = (*ignore_options, *_stored_options(folder))
+  whole = str(name if named is None else base or named)
   try:
-    architecture = family.read_config(config)
-  except KeyError as error:
-    raise hub.unreadable(folder / "config.json", error) from error
+    pretrained = outline(whole, dtype, weight_dtype, ignored, fetch_weights=True)
+  except checks.UsageError as error:
+    if named is None:
+      raise
+    raise checks.UsageError(
+      f"{name} is an adapter, whose base model did not load. {error} If the base has "
+      "moved, name it with --base (in Python, base=)."
+    ) from error
+  load_weights(pretrained.model, pretrained.folder, family_of(pretrained.config))
+  if named is None:
+    return pretrained
+  peft_format.load_adapters(pretrained.model, family_of(pretrained.config), folder)
+  return dataclasses.replace(pretrained, adapter_folder=folder)
+
+
+def outline(
+  name: str,
+  dtype: DTypeLike | None,
+  weight_dtype: DTypeLike,
+  ignore_options: Collection[str],
+  *,
+  fetch_weights: bool = False,
+) -> Pretrained:
+  """A whole model whose weights are only shapes and types."""
+  folder = hub.locate(name, weights=fetch_weights)
+  if peft_format.base_name(folder) is not None:
+    raise checks.UsageError(
+      f"{name} is an adapter, where a whole model is needed. Make one with "
+      f"`dpgeo merge --model={name} --output=FOLDER`."
+    )
+  config = hub.read_json(folder / "config.json")
+  ignored = tuple(sorted({*ignore_options, *_stored_options(folder)}))
+  try:
+    architecture = family_of(config).read_config(config, ignored)
+  except checks.UsageError as error:
+    raise checks.UsageError(f"{folder / 'config.json'}: {error}") from None
   compute = default_dtype() if dtype is None else dtype
-  model = nnx.eval_shape(lambda: Decoder(architecture, dtype=compute, rngs=nnx.Rngs(0)))
-  _load_weights(model, folder, family, weight_dtype)
-  return Pretrained(str(name), folder, config, model)
+
+  def build() -> Decoder:
+    model = Decoder(architecture, dtype=compute, rngs=nnx.Rngs(0))
+    return jax.tree.map(lambda x: x.astype(weight_dtype) if x.ndim > 1 else x, model)
+
+  return Pretrained(name, folder, config, nnx.eval_shape(build), None, ignored)
+
+
+def family_of(config: dict[str, Any]) -> Family:
+  """The family that a config.json names."""
+  checks.choice("model_type", config.get("model_type"), FAMILIES)
+  return FAMILIES[config["model_type"]]
 
 
 def default_dtype() -> DTypeLike:
@@ -88,28 +148,5 @@ def default_dtype() -> DTypeLike:
   return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
 
 
-def _load_weights(
-  model: Decoder, folder: Path, family: Family, dtype: DTypeLike
-) -> None:
-  """Fills an abstract model, one tensor at a time."""
-  with contextlib.ExitStack() as stack:
-    files: dict[str, tuple[Any, str]] = {}
-    for path in hub.weight_files(folder):
-      try:
-        file = stack.enter_context(safetensors.safe_open(path, framework="flax"))
-      except (OSError, safetensors.SafetensorError) as error:
-        raise hub.unreadable(path, error) from error
-      names = file.keys()
-      files |= {name.removeprefix(family.prefix): (file, name) for name in names}
-
-    for where, weight in nnx.to_flat_state(nnx.state(model)):
-      name, shape = family.tensor_name(where), weight.get_value().shape
-      file, stored = files.get(name.removeprefix(family.prefix), (None, None))
-      tensor = None if file is None else family.orient(where, file.get_tensor(stored))
-      if tensor is None or tensor.shape != shape:
-        found = "is missing" if tensor is None else f"has shape {tensor.shape}"
-        raise checks.UsageError(
-          f"The tensor {name} in {folder} {found}, but config.json calls for one of "
-          f"shape {shape}. Use the config.json that was saved with these weights."
-        )
-      weight.set_value(tensor.astype(dtype if tensor.ndim > 1 else jnp.float32))
+def _stored_options(folder: Path) -> list[str]:
+  return hub.read_json(folder / OPTIONS_FILE, optional=True).get("ignore_options", [])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dpgeo import checks
 from dpgeo.privacy.ledger import find_mechanism, spent
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.trees import Tree
@@ -13,23 +14,39 @@ from dpgeo.version import __version__
 
 FORMAT_VERSION = 1
 
-NOT_COVERED = (
+# For each privacy unit, who is added or removed, and what that leaves out.
+_UNITS = {
+  "record": (
+    "one record",
+    "The number of records, which is treated as public.",
+    "People who appear in several records: the guarantee is for one record.",
+  ),
+  "person": (
+    "one person with all their records",
+    "The number of people, which is treated as public.",
+    "People under several identifiers, or described in others' records.",
+  ),
+}
+_NOT_COVERED = (
   "Held-out metrics, and anything else computed from records outside the mechanism.",
   "Choices made by comparing runs on the same records: each run spends its own ε.",
-  "The number of records, which is treated as public.",
-  "People who appear in several records: the guarantee is for one record.",
   "Checkpoints and optimizer states, which hold the secrets of the noise.",
   "Attacks on floating-point noise or on the random generator, which is not "
   "cryptographic.",
 )
 
 
-def privacy_report(state: Tree) -> dict[str, Any]:
+def privacy_report(state: Tree, *, privacy_unit: str = "record") -> dict[str, Any]:
   """The contents of privacy.json, for the steps that an optimizer really took.
 
   It assumes that the lots came from `poisson_lots` under the optimizer's plan. JSON has
   no infinity, so an infinite `epsilon` or `clip_norm` is the string "inf".
+
+  Args:
+    state: the optimizer's state.
+    privacy_unit: "record", or "person" if each example held all of a person's records.
   """
+  checks.choice("privacy_unit", privacy_unit, _UNITS)
   rule, noise = find_mechanism(state)
   clip_norm = float(str(np.max(np.asarray(noise.clip_norm))))  # 0.1, not 0.10000000149.
   cost = spent(state)
@@ -38,7 +55,7 @@ def privacy_report(state: Tree) -> dict[str, Any]:
     "format_version": FORMAT_VERSION,
     "dpgeo_version": __version__,
     "private": math.isfinite(cost.epsilon),
-    "guarantee": describe(plan, cost.steps),
+    "guarantee": describe(plan, cost.steps, privacy_unit),
     "epsilon": json_number(cost.epsilon),
     "delta": plan.delta,
     "noise_multiplier": plan.noise_multiplier,
@@ -50,19 +67,19 @@ def privacy_report(state: Tree) -> dict[str, Any]:
     "sampler": "poisson",
     "accountant": plan.accountant,
     "adjacency": "add_or_remove_one",
-    "privacy_unit": "record",
-    "not_covered": list(NOT_COVERED),
+    "privacy_unit": privacy_unit,
+    "not_covered": [*_UNITS[privacy_unit][1:], *_NOT_COVERED],
   }
 
 
-def describe(plan: PrivacyPlan, steps: int | None = None) -> str:
+def describe(plan: PrivacyPlan, steps: int | None = None, unit: str = "record") -> str:
   """The guarantee in a sentence."""
   epsilon = plan.epsilon(steps)
   if math.isinf(epsilon):
     return "NO PRIVACY (ε = ∞): the result may reveal its training records."
   return (
     f"(ε = {round_up(epsilon)}, δ = {round_up(plan.delta)})-differential privacy for "
-    "adding or removing one record."
+    f"adding or removing {_UNITS[unit][0]}."
   )
 
 

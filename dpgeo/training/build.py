@@ -1,23 +1,22 @@
-"""Builds a run's plan, optimizer, model and tokens from its config."""
+"""Builds a run's plan, optimizer and model from its config."""
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
 from dpgeo import checks, optimizers
-from dpgeo.data.pairs import TextPair, Tokens, encode
 from dpgeo.geometry.newton_schulz import NewtonSchulz
+from dpgeo.models import pretrained
+from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import add_lora
-from dpgeo.models.pretrained import Pretrained, default_dtype, load_pretrained
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.rule import PerMatrix
 from dpgeo.training.config import lora_rank
-from dpgeo.training.progress import say
 from dpgeo.transforms.muon import hidden_matrices
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
@@ -66,57 +65,40 @@ def optimizer(
   )
 
 
-def model(config: ConfigDict) -> Pretrained:
+def outline(config: ConfigDict) -> pretrained.Pretrained:
+  """The pretrained model's architecture and tokenizer, without its weights."""
+  return pretrained.outline(config.model.name, **_loading(config))
+
+
+def model(config: ConfigDict) -> pretrained.Pretrained:
   """The pretrained model, with its adapters if it has any."""
-  dtype = (
-    default_dtype() if config.model.dtype == "auto" else jnp.dtype(config.model.dtype)
-  )
-  rank = lora_rank(config)
-  pretrained = load_pretrained(
-    config.model.name, dtype=dtype, weight_dtype=dtype if rank else jnp.float32
-  )
-  if config.data.max_length > (limit := pretrained.model.config.max_length):
-    raise checks.UsageError(
-      f"data.max_length={config.data.max_length} is more than the model can read. Use "
-      f"at most {limit}."
-    )
-  if rank:
+  loaded = pretrained.load_pretrained(config.model.name, **_loading(config))
+  adapt(config, loaded.model)
+  return loaded
+
+
+def adapt(config: ConfigDict, model: Decoder) -> None:
+  """Adds the adapters, if there are to be any."""
+  if rank := lora_rank(config):
     add_lora(
-      pretrained.model,
+      model,
       rank,
-      targets=[name.strip() for name in config.lora.targets.split(",")],
+      targets=config.lora.targets or None,
       alpha=config.lora.alpha,
       dropout=config.lora.dropout,
       start=config.lora.start,
       rngs=nnx.Rngs(config.seed),
     )
-  return pretrained
 
 
-def tokens(
-  config: ConfigDict, pretrained: Pretrained, pairs: list[TextPair], kind: str
-) -> Tokens:
-  """The records' tokens. Counts of cut records go to the terminal, and to no file."""
-  length = config.data.max_length
-  encoded = encode(pairs, pretrained.tokenizer(), pretrained.eos_token_id, length)
-  if encoded.without_target == len(pairs):
-    raise checks.UsageError(
-      f"data.max_length={length} leaves no {kind} record a target token. Raise it."
-    )
-  if encoded.truncated:
-    say(
-      f"{encoded.truncated:,} {kind} records were cut to data.max_length={length} "
-      f"tokens, and {encoded.without_target:,} of them lost their whole target. "
-      "(ε does not cover these counts.)"
-    )
-  return encoded.tokens
-
-
-def spread(pairs: list[TextPair], most: int | None) -> list[TextPair]:
-  """At most `most` records, evenly spaced, since files are often sorted."""
-  if most is None or most >= len(pairs):
-    return pairs
-  return [pairs[i] for i in np.linspace(0, len(pairs) - 1, most).round().astype(int)]
+def _loading(config: ConfigDict) -> dict[str, Any]:
+  named = config.model.dtype
+  dtype = pretrained.default_dtype() if named == "auto" else jnp.dtype(named)
+  return {
+    "dtype": dtype,
+    "weight_dtype": dtype if lora_rank(config) else jnp.float32,
+    "ignore_options": config.model.ignore_options.replace(",", " ").split(),
+  }
 
 
 def _schedule(config: ConfigDict, peak: float) -> optax.Schedule:

@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
+from ml_collections.config_dict import FieldReference, placeholder
 
 from dpgeo import checks
+from dpgeo.data.encoder import LOSSES
+from dpgeo.evaluation.text_model import DTYPES
 from dpgeo.privacy.report import json_number
 
 
@@ -14,33 +16,41 @@ def default_config() -> ConfigDict:
   """The settings that a config file starts from, locked against typos."""
   return ConfigDict(
     {
-      "seed": 0,  # Public: it draws LoRA's start. Noise and lots never use it.
-      "model": {"name": "openai-community/gpt2", "dtype": "auto"},
+      "seed": 0,  # Public: for LoRA's start and the split, never for noise or lots.
+      "model": {"name": "openai-community/gpt2", "dtype": "auto", "ignore_options": ""},
       "lora": {
         "rank": placeholder(int),  # 0 trains all weights. Unset: 16 for prism, else 0.
         "alpha": placeholder(float),
         "dropout": 0.0,
-        "targets": "qkv,up,down",
+        "targets": "",
         "start": "spectral",
       },
       "data": {
         "task": "clinic",
         "train": "",
         "eval": "",
-        "max_length": 100,
+        "eval_share": 0.0,
+        "prompt": "",
+        "completion": "",
+        "messages": "",
+        "loss": "completion",
+        "person": "",
+        "max_records_per_person": 8,
+        "encoding": "",
+        "max_length": FieldReference(100),  # A reference keeps its type when unset.
         "max_eval_records": placeholder(int),
       },
       "privacy": {
         "epsilon": 8.0,
-        "delta": 1e-5,
-        "lot_size": 1024,
+        "delta": FieldReference(1e-5),
+        "lot_size": FieldReference(1024),
         "clip_norm": 0.1,
         "clipping": "global",
         "accountant": "pld",
       },
       "optimizer": {
         "name": "dp_adam",
-        "learning_rate": 2e-3,
+        "learning_rate": FieldReference(2e-3),
         "schedule": "constant",
         "warmup_steps": 0,
         # Each optimizer takes those of the rest that it has, and that are set.
@@ -64,7 +74,7 @@ def default_config() -> ConfigDict:
         "floor_scale": 0.5,
       },
       "train": {
-        "steps": 100,
+        "steps": FieldReference(100),
         "microbatch_size": 8,
         "eval_every": 0,
         "checkpoint_every": 50,
@@ -85,19 +95,28 @@ def check_config(config: ConfigDict) -> None:
     )
   for name, minimum in (
     ("seed", 0),
-    ("data.max_length", 2),
+    ("data.max_records_per_person", 1),
     ("optimizer.warmup_steps", 0),
-    ("privacy.lot_size", 1),
     ("train.checkpoint_every", 0),
     ("train.eval_every", 0),
     ("train.microbatch_size", 1),
-    ("train.steps", 1),
   ):
     checks.integer(name, config[name], minimum=minimum)
-  for name, minimum in (("data.max_eval_records", 0), ("lora.rank", 0)):
+  for name, minimum in (
+    ("data.max_eval_records", 0),
+    ("data.max_length", 2),
+    ("lora.rank", 0),
+    ("privacy.lot_size", 1),
+    ("train.steps", 1),
+  ):
     if config[name] is not None:
       checks.integer(name, config[name], minimum=minimum)
-  checks.choice("model.dtype", config.model.dtype, ("auto", "float32", "bfloat16"))
+  checks.choice("model.dtype", config.model.dtype, DTYPES)
+  checks.choice("data.loss", config.data.loss, LOSSES)
+  if config.optimizer.learning_rate is None and config.optimizer.name == "dp_sgd":
+    raise checks.UsageError(
+      "dp_sgd has no default rate. Set optimizer.learning_rate, to 1 for a start."
+    )
   if config.optimizer.name == "prism" and not lora_rank(config):
     raise checks.UsageError("lora.rank=0, but prism trains adapters. Use a rank ≥ 1.")
   if config.optimizer.name == "prism" and config.lora.start == "zero":

@@ -34,6 +34,17 @@ class RunFolder:
     report = self.release / "privacy.json"
     return all(path.exists() for path in (self.config, report, self.results))
 
+  def stored_config(self) -> dict[str, Any]:
+    """The run's settings, or none if only its release was copied here."""
+    try:
+      return json.loads(self.config.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+      return {}
+    except (OSError, ValueError) as error:
+      raise checks.UsageError(
+        f"{self.config} cannot be read ({error}). Restore it."
+      ) from error
+
   def check_no_outputs(self) -> None:
     """Refuses to start a run over files that it cannot make again."""
     for path in (self.release, self.config, self.results, self.metrics, self.curves):

@@ -4,13 +4,13 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
+import numpy as np
 
 from dpgeo import checks
-from dpgeo.data.pairs import Tokens
+from dpgeo.data.tokens import Corpus
 from dpgeo.models import hub
-from dpgeo.models.pretrained import Pretrained
 from dpgeo.training.config import flatten
+from dpgeo.training.job import Job
 
 # These change speed and reporting, not the result.
 _FREE = (
@@ -23,20 +23,18 @@ _FREE = (
 _PATHS = ("data.eval", "data.train", "model.name")
 
 
-def identify(
-  config: ConfigDict, pretrained: Pretrained, train: Tokens, held_out: Tokens | None
-) -> dict[str, Any]:
+def identify(job: Job, model_folder: Path) -> dict[str, Any]:
   """A run's settings and fingerprints. Keep them private: a hash confirms a guess."""
   model = hashlib.sha256()
-  for path in [pretrained.folder / "config.json", *hub.weight_files(pretrained.folder)]:
+  for path in [model_folder / "config.json", *hub.weight_files(model_folder)]:
     with path.open("rb") as file:
       model.update(hashlib.file_digest(file, "sha256").digest())
   return {
-    "settings": {k: v for k, v in flatten(config).items() if k not in _PATHS},
+    "settings": {k: v for k, v in flatten(job.config).items() if k not in _PATHS},
     "fingerprints": {
       "the model": model.hexdigest(),
-      "the training data": _digest(train),
-      "the held-out data": _digest(held_out),
+      "the training data": _digest(job.train, job.members),
+      "the held-out data": _digest(job.held_out),
     },
   }
 
@@ -66,8 +64,8 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> list[st
   ]
 
 
-def _digest(tokens: Tokens | None) -> str:
+def _digest(corpus: Corpus | None, *more: np.ndarray) -> str:
   digest = hashlib.sha256()
-  for array in tokens or ():
-    digest.update(array.tobytes())
+  for array in (*corpus.tokens, corpus.ends, *more) if corpus else ():
+    digest.update(array.data)
   return digest.hexdigest()

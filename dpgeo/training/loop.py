@@ -6,10 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
 from dpgeo import checks
-from dpgeo.data.pairs import Tokens
 from dpgeo.evaluation.nll import held_out_nll
 from dpgeo.gradients.microbatches import Diagnostics
 from dpgeo.privacy.ledger import spent
@@ -18,6 +16,7 @@ from dpgeo.privacy.sampler import poisson_lots
 from dpgeo.training import progress
 from dpgeo.training.checkpoints import Checkpoints
 from dpgeo.training.folder import RunFolder
+from dpgeo.training.job import Job
 from dpgeo.training.step import Base, RunState, Step
 
 
@@ -26,44 +25,41 @@ class Loop:
   """The training loop, and what it reads and writes.
 
   Attributes:
-    settings: the config's `train` section.
     notes: stored with each checkpoint. Its "history" gains a row at each evaluation.
   """
 
-  settings: ConfigDict
+  job: Job
   step: Step
   base: Base
-  train: Tokens
-  held_out: Tokens | None
   folder: RunFolder
   checkpoints: Checkpoints
   notes: dict[str, Any]
 
   def run(self, state: RunState) -> RunState:
     """Takes the remaining steps of the plan that the state itself holds."""
-    cost = spent(state.optimizer)
+    cost, settings = spent(state.optimizer), self.job.config.train
     plan, start = cost.plan, cost.steps
     key = jax.random.wrap_key_data(state.sampling_secret, impl="threefry2x32")
-    lots = poisson_lots(plan, self.train, key=key, start=start)
+    lots = poisson_lots(plan, self.job.members, key=key, start=start)
 
     def due(step: int, every: int) -> bool:
       return step == plan.steps or (every > 0 and step % every == 0)
 
     previous = None
     with progress.progress_bar(plan, start) as bar:
-      for step, (batch, mask) in enumerate(lots, start + 1):
-        state, diagnostics = self.step(state, self.base, batch, mask)
+      for step, lot in enumerate(lots, start + 1):
+        state, diagnostics = self.step(state, self.base, *self.job.batch(*lot))
         bar.set_postfix_str(progress.spent_so_far(plan, step), refresh=False)
         # Staying one step ahead keeps the device busy and the time left honest.
         jax.block_until_ready(previous or diagnostics)
         previous = diagnostics
         bar.update()
-        if self.settings.diagnostics:
+        if settings.diagnostics:
           self.folder.append_diagnostics(_row(step, diagnostics))
-        if due(step, self.settings.eval_every):
+        if due(step, settings.eval_every):
           self.evaluate(state)
           self.folder.write_metrics(self.notes["history"])
-        if due(step, self.settings.checkpoint_every):
+        if due(step, settings.checkpoint_every):
           self.save(state)
     return state
 
@@ -71,9 +67,11 @@ class Loop:
     """Adds the state's ε and held-out NLL to the history."""
     cost = spent(state.optimizer)
     row = {"step": cost.steps, "epsilon": json_number(cost.epsilon)}
-    if self.held_out is not None:
+    if self.job.held_out is not None:
       model = self.base.merge(state.params, state.lora_start)
-      nll = held_out_nll(model, self.held_out, self.settings.microbatch_size)
+      nll = held_out_nll(
+        model, self.job.held_out, self.job.config.train.microbatch_size
+      )
       if not math.isfinite(nll):
         raise _diverged(cost.steps)
       row["eval_nll"] = nll

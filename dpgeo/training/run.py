@@ -8,18 +8,18 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from dpgeo import checks, files
-from dpgeo.data.tasks import load_splits
-from dpgeo.models.export import save_pretrained
+from dpgeo.evaluation.text_model import TextModel
 from dpgeo.privacy.ledger import spent
-from dpgeo.privacy.plan import PrivacyPlan
-from dpgeo.privacy.report import describe, json_number, privacy_report
+from dpgeo.privacy.report import describe, json_number
 from dpgeo.training import build, identity
 from dpgeo.training.checkpoints import open_checkpoints
 from dpgeo.training.config import check_config, flatten, to_json
 from dpgeo.training.curves import draw_curves
 from dpgeo.training.folder import RunFolder
+from dpgeo.training.job import Job
 from dpgeo.training.loop import Loop
 from dpgeo.training.progress import say
+from dpgeo.training.release import write_release
 from dpgeo.training.step import RunState, initial_state, make_step
 
 RESULTS_FORMAT_VERSION = 1
@@ -40,33 +40,31 @@ def train(
   if folder.finished():
     return _finished_results(config, folder)
 
-  splits = load_splits(config.data.task, config.data.train, config.data.eval, data_dir)
-  plan = build.plan(config, len(splits.train))
-  tx = build.optimizer(config, plan)
-  _announce(config, plan, splits.label)
-  pretrained = build.model(config)
-  records = build.tokens(config, pretrained, splits.train, "training")
-  pairs = build.spread(splits.eval, config.data.max_eval_records)
-  held_out = build.tokens(config, pretrained, pairs, "held-out") if pairs else None
-  state, base = initial_state(pretrained.model, tx)
-  notes = identity.identify(config, pretrained, records, held_out)
+  job = Job.prepare(config, data_dir)
+  pretrained = build.model(job.config)
+  state, base = initial_state(pretrained.model, job.tx)
+  notes = identity.identify(job, pretrained.folder)
   notes["history"] = []
 
   with (
     folder.claimed(),
     open_checkpoints(folder.private / "checkpoints") as checkpoints,
   ):
-    step = make_step(tx, config.train.microbatch_size)
-    loop = Loop(config.train, step, base, records, held_out, folder, checkpoints, notes)
+    step = make_step(job.tx, config.train.microbatch_size, job.lengths())
+    loop = Loop(job, step, base, folder, checkpoints, notes)
     state = loop.run(_begin(loop, state, config))
 
     if not folder.release.exists():
       model = base.merge(state.params, state.lora_start)
+      trained = dataclasses.replace(pretrained, model=model)
       with folder.releasing() as release:
-        save_pretrained(dataclasses.replace(pretrained, model=model), release)
-        files.write_json(release / "privacy.json", privacy_report(state.optimizer))
+        write_release(
+          TextModel(trained, job.outline.vocabulary, job.template),
+          job.report(state.optimizer),
+          release,
+        )
     draw_curves(folder.curves, notes["history"], spent(state.optimizer).plan)
-    results = _results(config, splits.label, state, notes["history"])
+    results = _results(job, state, notes["history"])
     files.write_json(folder.results, results)
   return results
 
@@ -87,32 +85,20 @@ def _begin(loop: Loop, state: RunState, config: ConfigDict) -> RunState:
   return state
 
 
-def _announce(config: ConfigDict, plan: PrivacyPlan, data: str) -> None:
-  say(f"Training {config.model.name} with {config.optimizer.name} on {data}.")
-  say(
-    f"Plan: {plan.steps:,} Poisson lots of about {plan.lot_size:,} from "
-    f"{plan.num_examples:,} records, σ = {plan.noise_multiplier:.4g}. {describe(plan)}"
-  )
-  if plan.noise_multiplier and plan.delta * plan.num_examples >= 1:
-    say(
-      f"Warning: δ = {plan.delta:g} is at least 1/N, which would allow whole records "
-      f"to be published. Set privacy.delta well below {1 / plan.num_examples:.2g}."
-    )
-
-
 def _results(
-  config: ConfigDict, data: str, state: RunState, history: list[dict[str, Any]]
+  job: Job, state: RunState, history: list[dict[str, Any]]
 ) -> dict[str, Any]:
   cost = spent(state.optimizer)
   results = {
     "format_version": RESULTS_FORMAT_VERSION,
-    "model": config.model.name,
-    "data": data,
-    "optimizer": config.optimizer.name,
+    "model": job.config.model.name,
+    "data": job.label,
+    "optimizer": job.config.optimizer.name,
+    "learning_rate": job.config.optimizer.learning_rate,
     "steps": cost.steps,
     "epsilon": json_number(cost.epsilon),
     "delta": cost.delta,
-    "guarantee": describe(cost.plan, cost.steps),
+    "guarantee": describe(cost.plan, cost.steps, job.unit),
   }
   if "eval_nll" in history[0]:
     results["eval_nll_before"] = history[0]["eval_nll"]
@@ -121,7 +107,7 @@ def _results(
 
 
 def _finished_results(config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
-  stored = flatten(json.loads(folder.config.read_text(encoding="utf-8")))
+  stored = flatten(folder.stored_config())
   if changes := identity.changed_settings(stored, flatten(config)):
     raise checks.UsageError(
       f"{folder.root} holds a finished run, in which {'; '.join(changes)}. Give a new "

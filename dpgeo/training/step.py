@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from dpgeo.data.pairs import Tokens
+from dpgeo.data.tokens import Tokens, padded_length
 from dpgeo.evaluation.nll import example_loss
+from dpgeo.gradients.groups import mean_loss
 from dpgeo.gradients.microbatches import Diagnostics, clipped_sum
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import LoRAStart
@@ -57,32 +58,62 @@ def initial_state(
   return RunState(params, lora_start, tx.init(params), secret), Base(graph, weights)
 
 
-def make_step(tx: optax.GradientTransformationExtraArgs, microbatch_size: int) -> Step:
-  """One lot's step. It reuses the memory of the state that it is given."""
+def make_step(
+  tx: optax.GradientTransformationExtraArgs,
+  microbatch_size: int,
+  lengths: tuple[int, ...],
+) -> Step:
+  """One lot's step. It reuses the memory of the state that it is given.
 
-  def loss(
-    params: Tree, example: Tokens, lora_start: Tree, base: Base, key: Array
-  ) -> Float[Array, ""]:
-    return example_loss(base.merge(params, lora_start), example, nnx.Rngs(dropout=key))
-
-  gradient = clipped_sum(loss, microbatch_size=microbatch_size, diagnostics=True)
+  Each row of a batch is one privacy unit: a record, or a person's records. It is cut to
+  its own `padded_length`, which must be among `lengths`.
+  """
+  gradient = clipped_sum(_unit_loss, microbatch_size=microbatch_size, diagnostics=True)
 
   @functools.partial(jax.jit, donate_argnums=0)
   def step(
     state: RunState, base: Base, batch: Tokens, mask: Bool[Array, " rows"]
   ) -> tuple[RunState, Diagnostics]:
-    # A fixed key will do: clipped_sum mixes in the mechanism's secret and the step.
-    summed, diagnostics = gradient(
-      state.params,
-      state.optimizer,
-      batch,
-      state.lora_start,
-      base,
-      mask=mask,
-      key=jax.random.key(0),
-    )
+    width = batch.ids.shape[-1]
+    needed = _extent(batch.is_target).reshape(len(mask), -1).max(axis=1)
+    parts = [
+      gradient(
+        state.params,
+        state.optimizer,
+        batch.cut(length),
+        state.lora_start,
+        base,
+        mask=mask & (padded_length(needed, width) == length),
+        # A fixed key will do: clipped_sum mixes in the secret, the step and the row.
+        key=jax.random.key(0),
+      )
+      for length in set(lengths)
+    ]
+    summed, diagnostics = functools.reduce(optax.tree.add, parts)
     updates, optimizer = tx.update(summed, state.optimizer, state.params)
     params = optax.apply_updates(state.params, updates)
     return state._replace(params=params, optimizer=optimizer), diagnostics
 
   return step
+
+
+def _unit_loss(
+  params: Tree, unit: Tokens, lora_start: Tree, base: Base, key: Array
+) -> Float[Array, ""]:
+  """A record's loss, or the mean loss of a person's records."""
+
+  def loss(params: Tree, record: Tokens, key: Array) -> Float[Array, ""]:
+    return example_loss(base.merge(params, lora_start), record, nnx.Rngs(dropout=key))
+
+  def nth(params: Tree, i: Array) -> Float[Array, ""]:
+    record = jax.tree.map(lambda x: x[i], unit)
+    return loss(params, record, jax.random.fold_in(key, i))
+
+  if unit.ids.ndim == 1:
+    return loss(params, unit, key)
+  return mean_loss(nth, params, _extent(unit.is_target.any(axis=-1)))
+
+
+def _extent(flags: Any) -> Array:
+  """One past the last true flag on the last axis, or zero."""
+  return jnp.max(jnp.where(flags, jnp.arange(flags.shape[-1]) + 1, 0), axis=-1)

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import dpgeo
-from dpgeo.data.pairs import Tokens
+from dpgeo.data.tokens import Tokens
 from dpgeo.evaluation.nll import example_loss
 from dpgeo.gradients import per_example
 from dpgeo.gradients.outer_products import OuterProducts

@@ -10,7 +10,7 @@ from flax import nnx
 
 import dpgeo
 from dpgeo import models
-from dpgeo.data.pairs import Tokens
+from dpgeo.data.tokens import Tokens
 from dpgeo.evaluation.nll import example_loss, held_out_nll
 from tests.helpers import assert_close, norm, normal
 

@@ -1,0 +1,147 @@
+"""Records reduced to what a template needs of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from dpgeo import checks
+from dpgeo.data import records, values
+from dpgeo.data.formats.record import BadRecord, Numbered, Record, column_key
+from dpgeo.data.templates import LAYOUTS, TEXT, Template
+
+# A `values.Chat`, or a text for each of the template's columns.
+Row = tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+  """The examples of one source.
+
+  Attributes:
+    source: the file or data set.
+    template: lays the rows out.
+    rows: one for each record.
+    lines: where each record is in the source.
+    people: whose each record is, or nothing if that is not known.
+  """
+
+  source: str
+  template: Template
+  rows: list[Row] = dataclasses.field(repr=False)
+  lines: Sequence[int] = dataclasses.field(repr=False)
+  people: Sequence[str] = dataclasses.field(default=(), repr=False)
+
+  def __len__(self) -> int:
+    return len(self.rows)
+
+  def select(self, indices: Sequence[int]) -> Self:
+    """Some of the examples."""
+    return dataclasses.replace(
+      self,
+      rows=[self.rows[i] for i in indices],
+      lines=[self.lines[i] for i in indices],
+      people=[self.people[i] for i in indices] if self.people else (),
+    )
+
+  def spread(self, most: int | None) -> Self:
+    """At most `most` examples, evenly spaced, since files are often sorted."""
+    if most is None or most >= len(self):
+      return self
+    step = (len(self) - 1) / max(most - 1, 1)
+    return self.select([round(i * step) for i in range(most)])
+
+
+def read_examples(
+  source: str | Path,
+  template: Template | None = None,
+  *,
+  person: str = "",
+  encoding: str = "",
+  prompts_only: bool = False,
+) -> Examples:
+  """Reads a file by `template`, or else by the one layout that all its records have."""
+  person = column_key(person)
+  if template is None:
+    headers = [layout.required for layout in LAYOUTS]
+  else:
+    headers = [_needed(template, prompts_only)]
+  with records.naming(source):
+    numbered = records.numbered_records(source, encoding, headers)
+    return _gather(str(source), numbered, template, person, prompts_only)
+
+
+def make_row(
+  number: int, record: Record, template: Template, prompts_only: bool
+) -> Row:
+  """The record's values for `template`."""
+  _check_columns(number, record, _needed(template, prompts_only))
+  if template.messages:
+    return values.as_chat(record[template.messages], number, template.messages)
+  return tuple(
+    [values.as_text(record.get(name), number, name) for name in template.columns]
+  )
+
+
+def _needed(template: Template, prompts_only: bool) -> tuple[str, ...]:
+  if prompts_only and template.inputs:
+    return tuple(name for name in template.required if name in template.inputs)
+  return template.required
+
+
+def _gather(
+  source: str, numbered: Numbered, named: Template | None, person: str, prompts: bool
+) -> Examples:
+  template, names = named, None
+  rows, lines, people = [], [], []
+  for number, record in numbered:
+    if named is None and record.keys() != names:
+      # Were the first record to choose, it could change what the others mean.
+      names, layout = record.keys(), _recognise(number, record, template)
+      if template not in (None, layout):
+        raise BadRecord(
+          number,
+          f"this record has the columns {_listed(layout.required)}, unlike those "
+          "before it. Give all records one layout, or name the columns to use.",
+        )
+      template = layout
+    assert template is not None
+    rows.append(make_row(number, record, template, prompts))
+    lines.append(number)
+    if person:
+      _check_columns(number, record, [person])
+      people.append(values.as_person(record[person], number, person))
+  assert template is not None
+  return Examples(source, template, rows, lines, people)
+
+
+def _recognise(number: int, record: Record, so_far: Template | None) -> Template:
+  found = [t for t in LAYOUTS if all(name in record for name in t.required)]
+  # Many data sets add a `text` column that joins the others.
+  found = [t for t in found if t != TEXT] or found
+  if so_far and not found:
+    _check_columns(number, record, so_far.required)
+  if len(found) != 1:
+    problem = "fit more than one layout" if found else "fit no known layout"
+    known = "; ".join(_listed(layout.required) for layout in found or LAYOUTS)
+    raise BadRecord(
+      number,
+      f"the columns {problem} ({known}). Start a table with its header, and name the "
+      "columns in data.prompt and data.completion, or in data.messages.",
+    )
+  return found[0]
+
+
+def _check_columns(number: int, record: Record, needed: Sequence[str]) -> None:
+  for name in needed:
+    if name not in record:
+      # The names are not listed: in a table without a header they are a record.
+      raise BadRecord(
+        number,
+        f"there is no column {name!r}.{checks.suggestion(name, record, cutoff=0.8)} "
+        f"Give every record {_listed(needed)}, or name the columns that it has.",
+      )
+
+
+def _listed(names: Sequence[str]) -> str:
+  return " and ".join(map(repr, names))

@@ -1,0 +1,1 @@
+"""One reader for each kind of file. Each yields numbered records as it reads."""

@@ -1,0 +1,50 @@
+"""Parquet."""
+
+import itertools
+from pathlib import Path
+
+import pyarrow.parquet
+
+from dpgeo.data.formats import streams
+from dpgeo.data.formats.record import (
+  MAX_CHARACTERS,
+  SAME_NAME,
+  TOO_LARGE,
+  BadRecord,
+  Numbered,
+  check_limits,
+  make_record,
+)
+
+
+def read(path: Path) -> Numbered:
+  """The file's rows, counted from 1."""
+  with streams.open_bytes(path) as file:
+    table = pyarrow.parquet.ParquetFile(file if file.seekable() else _whole(file))
+    if len(set(names := table.schema_arrow.names)) < len(names):
+      raise BadRecord(1, SAME_NAME)
+    _check_sizes(table.metadata)
+    batches = (batch.to_pylist() for batch in table.iter_batches(batch_size=256))
+    number = 0
+    try:
+      for number, values in enumerate(itertools.chain.from_iterable(batches), 1):
+        record = make_record(number, values)
+        check_limits(number, record)
+        yield number, record
+    except (UnicodeError, OverflowError):
+      raise BadRecord(
+        number + 1, "a value here or soon after is damaged. Export the file again."
+      ) from None
+
+
+def _whole(file: pyarrow.NativeFile) -> pyarrow.BufferReader:
+  return pyarrow.BufferReader(file.read())
+
+
+def _check_sizes(metadata: pyarrow.parquet.FileMetaData) -> None:
+  """Refuses, before it is unpacked, a group of rows that cannot be within the limit."""
+  number = 1
+  for group in map(metadata.row_group, range(metadata.num_row_groups)):
+    if group.total_byte_size > 5 * MAX_CHARACTERS * max(group.num_rows, 1):
+      raise BadRecord(number, TOO_LARGE)
+    number += group.num_rows

@@ -1,0 +1,72 @@
+"""A record, the limits on it, and errors that give its place but never its contents."""
+
+import functools
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+from dpgeo import checks
+
+MAX_CHARACTERS = 10_000_000
+MAX_DEPTH = 32
+
+TOO_LARGE = (
+  f"the record is longer than the limit of {MAX_CHARACTERS:,} characters. Split it, or "
+  "look for a quotation mark or bracket that is not closed."
+)
+TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep. Flatten the record."
+SAME_NAME = "two columns have the same name, case and spaces aside. Rename one."
+
+
+@functools.lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+  """A column's name in lower case, with single spaces and no byte-order mark."""
+  return " ".join(unicodedata.normalize("NFC", name).strip("\ufeff").split()).lower()
+
+
+class Record(dict[str, Any]):
+  """Values under their `column_key`s. Indexing takes any spelling of a name."""
+
+  __slots__ = ()
+
+  def __missing__(self, name: str) -> Any:
+    if isinstance(name, str) and column_key(name) in self:
+      return self[column_key(name)]
+    raise KeyError(name)
+
+
+Numbered: TypeAlias = Iterator[tuple[int, Record]]
+
+
+class BadRecord(checks.UsageError):
+  """What is wrong at a line or row. Whoever knows the file adds its name."""
+
+  def __init__(self, number: int, cause: str) -> None:
+    super().__init__(cause)
+    self.number = number
+
+
+def make_record(number: int, values: dict[str, Any]) -> Record:
+  """`values` under their keys."""
+  record = Record(zip(map(column_key, values), values.values(), strict=True))
+  if len(record) < len(values):
+    raise BadRecord(number, SAME_NAME)
+  return record
+
+
+def check_limits(number: int, record: Record) -> None:
+  """Refuses a record that is too large or too deep."""
+  size, level = 0, list(record.values())
+  for _ in range(MAX_DEPTH):
+    size += sum(len(x) if isinstance(x, str | bytes) else 1 for x in level)
+    if size > MAX_CHARACTERS:
+      raise BadRecord(number, TOO_LARGE)
+    if not (level := [child for x in level for child in _children(x)]):
+      return
+  raise BadRecord(number, TOO_DEEP)
+
+
+def _children(value: Any) -> Iterable[Any]:
+  if isinstance(value, dict):
+    return value.values()
+  return value if isinstance(value, list | tuple) else ()

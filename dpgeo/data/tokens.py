@@ -1,0 +1,73 @@
+"""Records as tokens: stored end to end, and padded only when a lot is drawn."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+_SHORTEST, _MOST_LENGTHS = 64, 4
+
+
+class Tokens(NamedTuple):
+  """Sequences padded on the right. `is_target` marks the tokens under the loss."""
+
+  ids: Int[np.ndarray, "*records T"]
+  is_target: Bool[np.ndarray, "*records T"]
+
+  def cut(self, length: int) -> "Tokens":
+    """The first `length` tokens of each sequence."""
+    return Tokens(self.ids[..., :length], self.is_target[..., :length])
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+  """Records, numbered from 1. Number 0 is an empty one, for padding.
+
+  Attributes:
+    tokens: all records' tokens, each record up to its last target.
+    ends: where each record ends in `tokens`.
+    max_length: the setting to which records were cut.
+    truncated: how many were cut. Like `without_target`, it is not noised.
+  """
+
+  tokens: Tokens = dataclasses.field(repr=False)
+  ends: Int[np.ndarray, " records+1"] = dataclasses.field(repr=False)
+  max_length: int
+  truncated: int
+
+  def __len__(self) -> int:
+    return len(self.ends) - 1
+
+  @functools.cached_property
+  def lengths(self) -> Int[np.ndarray, " records+1"]:
+    """Each record's number of tokens."""
+    return np.diff(self.ends, prepend=0)
+
+  @property
+  def without_target(self) -> int:
+    """How many records have no target."""
+    return int(np.sum(self.lengths[1:] == 0))
+
+  def take(self, numbers: Int[np.ndarray, "*records"]) -> Tokens:
+    """These records, padded to `max_length`."""
+    lengths, steps = self.lengths[numbers][..., None], np.arange(self.max_length)
+    places, inside = self.ends[numbers][..., None] - lengths + steps, steps < lengths
+    padded = Tokens(*(np.zeros(inside.shape, x.dtype) for x in self.tokens))
+    for into, flat in zip(padded, self.tokens, strict=True):
+      into[inside] = flat[places[inside]]
+    return padded
+
+
+def padded_length(needed: Any, max_length: int) -> Any:
+  """The shortest of `max_length` and its few halvings that holds `needed` tokens.
+
+  It depends on a record's own length alone, so that no record changes even the rounding
+  of another's gradient. `needed` may be a NumPy or a JAX array.
+  """
+  length = max_length + 0 * needed
+  for halvings in range(1, _MOST_LENGTHS):
+    if (shorter := max_length >> halvings) >= _SHORTEST:
+      length += (needed <= shorter) * (shorter - length)
+  return length

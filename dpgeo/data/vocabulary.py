@@ -1,0 +1,95 @@
+"""A tokenizer that takes special tokens from templates, and never from records."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from dpgeo import checks
+from dpgeo.data import chat
+
+
+class Vocabulary:
+  """A model's tokenizer, its special tokens and its chat template.
+
+  Args:
+    tokenizer: from tokenizer.json.
+    settings: tokenizer_config.json.
+    stops: the tokens that end generation.
+    size: the rows of the model's embedding.
+
+  Attributes:
+    eos: ends a completion.
+    start: what the tokenizer puts before every text, which may be nothing.
+  """
+
+  def __init__(
+    self,
+    tokenizer: tokenizers.Tokenizer,
+    settings: Mapping[str, Any],
+    stops: Sequence[int],
+    size: int,
+  ) -> None:
+    self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
+    self._tokenizer.no_padding()
+    self._tokenizer.no_truncation()
+    self._tokenizer.encode_special_tokens = True  # That is, as ordinary text.
+    self._settings, self.size = settings, size
+
+    eos = tokenizer.token_to_id(_content(settings.get("eos_token")))
+    self.eos: int = next(iter(stops), size) if eos is None else eos
+    if self.eos >= size or tokenizer.id_to_token(self.eos) is None:
+      raise checks.UsageError(
+        "The model names no token that ends a text. Set eos_token_id in its "
+        "config.json, or eos_token in its tokenizer_config.json."
+      )
+    probe = self._tokenizer.encode("a")
+    self.start: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+
+    added = tokenizer.get_added_tokens_decoder().items()
+    self._special = {token.content: i for i, token in added if token.special}
+    self._special[self.spell(self.eos)] = self.eos
+    longest_first = sorted(self._special, key=len, reverse=True)
+    self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+  def split(self, literal: str) -> list[str | int]:
+    """A template's own text, with the special tokens in it as their ids."""
+    parts = self._pattern.split(literal)
+    return [self._special[p] if i % 2 else p for i, p in enumerate(parts) if p]
+
+  def encode(self, texts: list[str]) -> list[list[int]]:
+    """The tokens of plain texts."""
+    encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    return [encoding.ids for encoding in encoded]
+
+  def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+    """The text of tokens, by default without the special ones."""
+    return self._tokenizer.decode(list(ids), skip_special_tokens=not special)
+
+  def spell(self, token: int) -> str:
+    """A special token's text."""
+    return self._tokenizer.id_to_token(token) or ""
+
+  @functools.cached_property
+  def chat_source(self) -> str:
+    """The model's chat template, or a plain one."""
+    source = self._settings.get("chat_template")
+    if isinstance(source, list):
+      source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    start = "".join(map(self.spell, self.start))
+    return source or chat.PLAIN.replace("{{ bos_token }}", start)
+
+  @functools.cached_property
+  def chat_template(self) -> chat.ChatTemplate:
+    """`chat_source`, compiled."""
+    named = {k: _content(v) for k, v in self._settings.items() if k.endswith("_token")}
+    return chat.ChatTemplate(
+      self.chat_source, named | {"eos_token": self.spell(self.eos)}
+    )
+
+
+def _content(token: Any) -> str:
+  token = token.get("content") if isinstance(token, dict) else token
+  return token if isinstance(token, str) else ""

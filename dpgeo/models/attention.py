@@ -1,0 +1,82 @@
+"""Causal attention, with or without a cache."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from dpgeo.models.config import DecoderConfig
+from dpgeo.models.layers import Linear, Norm, contract, soft_cap
+
+
+class KeysAndValues(NamedTuple):
+  """One layer's cache. Slot s holds position s."""
+
+  keys: Float[Array, "kv_heads S d"]
+  values: Float[Array, "kv_heads S d"]
+
+
+class Attention(nnx.Module):
+  """Attention in which groups of query heads share their keys and values."""
+
+  def __init__(
+    self, config: DecoderConfig, window: int | None, dtype: DTypeLike, rngs: nnx.Rngs
+  ) -> None:
+    self.config, self.window, self.dtype = config, window, dtype
+    self.rotary = (window and config.window_rotary) or config.rotary
+    linear = functools.partial(Linear, bias=config.qkv_bias, dtype=dtype, rngs=rngs)
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    if config.fused_qkv:
+      self.qkv = linear(config.width, queries + 2 * keys)
+    else:
+      self.q = linear(config.width, queries)
+      self.k = linear(config.width, keys)
+      self.v = linear(config.width, keys)
+    if config.qk_norm:
+      self.q_norm = Norm(config, config.head_dim)
+      self.k_norm = Norm(config, config.head_dim)
+    self.out = linear(queries, config.width, bias=config.out_bias)
+
+  def __call__(
+    self,
+    x: Float[Array, "T width"],
+    positions: Int[Array, " T"],
+    past: KeysAndValues | None,
+    rngs: nnx.Rngs | None,
+  ) -> tuple[Float[Array, "T width"], KeysAndValues]:
+    c = self.config
+    q, k, v = self._project(x, positions, rngs)
+    k, v = (part.swapaxes(0, 1).astype(self.dtype) for part in (k, v))
+    if past is not None:
+      k = jax.lax.dynamic_update_slice_in_dim(past.keys, k, positions[0], axis=1)
+      v = jax.lax.dynamic_update_slice_in_dim(past.values, v, positions[0], axis=1)
+
+    q = q.reshape(len(x), c.kv_heads, -1, c.head_dim)
+    scores = contract("thgd,hsd->hgts", q, k, self.dtype, jnp.float32)
+    scores = soft_cap(scores * (c.attention_scale or c.head_dim**-0.5), c.attention_cap)
+    distance = positions[:, None] - jnp.arange(k.shape[1])[None, :]
+    visible = (distance >= 0) & (distance < (self.window or k.shape[1]))
+    weights = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf))
+    mixed = contract("hgts,hsd->thgd", weights, v, self.dtype)
+    return self.out(mixed.reshape(len(x), -1), rngs), KeysAndValues(k, v)
+
+  def _project(
+    self, x: Float[Array, "T width"], positions: Int[Array, " T"], rngs: nnx.Rngs | None
+  ) -> tuple[Float[Array, "T heads d"], ...]:
+    """The queries, keys and values."""
+    c = self.config
+    if c.fused_qkv:
+      ends = c.heads * c.head_dim, (c.heads + c.kv_heads) * c.head_dim
+      parts = jnp.split(self.qkv(x, rngs), ends, axis=-1)
+    else:
+      parts = [projection(x, rngs) for projection in (self.q, self.k, self.v)]
+    q, k, v = (part.reshape(len(x), -1, c.head_dim) for part in parts)
+    if c.qk_norm:
+      q, k = self.q_norm(q), self.k_norm(k)
+    if self.rotary:
+      q, k = self.rotary(q, positions), self.rotary(k, positions)
+    return q, k, v

@@ -1,0 +1,132 @@
+"""Moves weights between safetensors files and the decoder, a little at a time."""
+
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import nnx
+
+from dpgeo import checks, files
+from dpgeo.models import hub
+from dpgeo.models.decoder import Decoder
+from dpgeo.models.families import Family, bare_name
+
+SHARD_BYTES = 2 * 10**9
+
+# Constants that old checkpoints store, and Gemma 3's eyes.
+_UNUSED = re.compile(
+  r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)"
+  r"|(vision_tower|multi_modal_projector)\..*"
+)
+
+
+class Tensors:
+  """The tensors of some safetensors files, by their bare names."""
+
+  def __init__(self, paths: Iterable[Path]) -> None:
+    self._places: dict[str, tuple[Path, str]] = {}
+    for path in paths:
+      try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+          names = file.keys()
+      except (OSError, safetensors.SafetensorError) as error:
+        raise hub.unreadable(path, error) from error
+      self._places |= {bare_name(name): (path, name) for name in names}
+
+  def __contains__(self, name: str) -> bool:
+    return bare_name(name) in self._places
+
+  def take(self, name: str) -> np.ndarray:
+    """Reads a tensor, and forgets it. Closing the file frees the pages it mapped."""
+    path, stored = self._places.pop(bare_name(name))
+    with safetensors.safe_open(path, framework="numpy") as file:
+      if (kind := file.get_slice(stored).get_dtype()) not in ("F32", "F16", "BF16"):
+        raise checks.UsageError(
+          f"The tensor {stored} in {path} is of type {kind}. Use a model that is not "
+          "quantised, in float32, float16 or bfloat16."
+        )
+      return file.get_tensor(stored)
+
+  def check_all_taken(self) -> None:
+    """Refuses weights for which the decoder has no place."""
+    for name, (path, stored) in self._places.items():
+      if not _UNUSED.fullmatch(name):
+        raise checks.UsageError(
+          f"The tensor {stored} in {path} has no place in the model that the config "
+          "describes. Use a causal language model, with the config that was saved "
+          "beside its weights."
+        )
+
+
+def load_weights(model: Decoder, folder: Path, family: Family) -> None:
+  """Fills an abstract model from the checkpoint in `folder`."""
+  tensors = Tensors(hub.weight_files(folder))
+  for path, weight in nnx.to_flat_state(nnx.state(model)):
+    name, wanted = family.tensor_name(path), weight.get_value()
+    tensor = family.orient(path, tensors.take(name)) if name in tensors else None
+    if tensor is None or tensor.shape != wanted.shape:
+      found = "is missing" if tensor is None else f"has shape {tensor.shape}"
+      raise checks.UsageError(
+        f"The tensor {name} in {folder} {found}, but config.json calls for one of "
+        f"shape {wanted.shape}. Use the config.json that was saved with these weights."
+      )
+    is_head = path[0] == "embedding" and model.head is None
+    if is_head and "lm_head.weight" in tensors:
+      _check_tied(tensor, tensors.take("lm_head.weight"), folder)
+    # Waiting keeps the host from running ahead with the whole checkpoint in hand.
+    weight.set_value(jnp.asarray(tensor, wanted.dtype).block_until_ready())
+  tensors.check_all_taken()
+
+
+def _check_tied(embedding: np.ndarray, head: np.ndarray, folder: Path) -> None:
+  if not np.array_equal(embedding, head):
+    raise checks.UsageError(
+      f"The config in {folder} ties the head to the embedding, but lm_head.weight "
+      "differs from it. Set tie_word_embeddings to false in config.json."
+    )
+
+
+def save_weights(tensors: Iterable[tuple[str, Any]], folder: Path) -> None:
+  """Writes a model in float32, in shards if it is large."""
+  shards: list[list[str]] = []
+  pending: dict[str, Any] = {}
+
+  def flush() -> None:
+    save_file(pending, folder / f"{len(shards)}.partial")
+    shards.append(list(pending))
+    pending.clear()
+
+  total = 0
+  for name, tensor in tensors:
+    if pending and 4 * sum(x.size for x in (*pending.values(), tensor)) > SHARD_BYTES:
+      flush()
+    pending[name] = tensor
+    total += 4 * tensor.size
+  flush()
+
+  if len(shards) == 1:
+    (folder / "0.partial").rename(folder / "model.safetensors")
+    return
+  places: dict[str, str] = {}
+  for i, names in enumerate(shards):
+    shard = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
+    (folder / f"{i}.partial").rename(folder / shard)
+    places |= dict.fromkeys(names, shard)
+  index = {"metadata": {"total_size": total}, "weight_map": places}
+  files.write_json(folder / hub.INDEX, index)
+
+
+def save_file(tensors: Mapping[str, Any], path: Path) -> None:
+  """Writes one safetensors file in float32, as readable as any other new file."""
+  arrays = {name: np.ascontiguousarray(x, np.float32) for name, x in tensors.items()}
+  ordinary = path.with_name(".mode")
+  ordinary.touch()
+  safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
+  shutil.copymode(ordinary, path)  # safetensors would leave it to its owner alone.
+  ordinary.unlink()

@@ -1,0 +1,157 @@
+"""All that a run settles before it loads any weights."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import optax
+from jaxtyping import Bool, Int
+from ml_collections import ConfigDict
+
+from dpgeo import checks
+from dpgeo.data import units
+from dpgeo.data.encoder import Encoder
+from dpgeo.data.examples import Examples
+from dpgeo.data.tasks import DataSettings
+from dpgeo.data.templates import Template
+from dpgeo.data.tokens import Corpus, Tokens, padded_length
+from dpgeo.evaluation.text_model import TextModel
+from dpgeo.privacy.plan import PrivacyPlan
+from dpgeo.privacy.report import describe, privacy_report
+from dpgeo.training import build, defaults
+from dpgeo.training.progress import say
+from dpgeo.trees import Tree
+
+# Of b·√steps/σ: the clip norm over the noise that is left in the whole run's mean.
+_LEAST_SIGNAL = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+  """A run's data, plan and optimizer.
+
+  Attributes:
+    config: the settings, with those that follow from N filled in.
+    label: says what the data is.
+    outline: the model, without its weights.
+    members: the numbers in `train` of each privacy unit's records.
+    held_out_share: the chance with which a unit of the training file was held out.
+  """
+
+  config: ConfigDict
+  label: str
+  plan: PrivacyPlan
+  tx: optax.GradientTransformationExtraArgs
+  outline: TextModel
+  template: Template
+  train: Corpus
+  members: Int[np.ndarray, "units *cap"]
+  held_out: Corpus | None
+  held_out_share: float
+
+  @classmethod
+  def prepare(cls, config: ConfigDict, data_dir: str | Path | None) -> Self:
+    """Reads and tokenises the records, and tells the user the plan."""
+    data = config.data
+    splits = DataSettings.of(data).load(config.seed, data_dir)
+    members = units.members(splits.train, data.max_records_per_person)
+    config = defaults.resolve(config, len(members))
+    plan = build.plan(config, len(members))
+    tx = build.optimizer(config, plan)
+    outline = TextModel.of(build.outline(config))
+    train = outline.corpus(splits.train, data.max_length, data.loss, "training")
+    _note_blanks(splits.train, Encoder(splits.train.template, outline.vocabulary))
+    sample = splits.eval.spread(data.max_eval_records)
+    job = cls(
+      config=config,
+      label=splits.label,
+      plan=plan,
+      tx=tx,
+      outline=outline,
+      template=splits.train.template,
+      train=train,
+      members=members,
+      held_out=outline.corpus(sample, data.max_length, data.loss, "held-out")
+      if sample
+      else None,
+      held_out_share=splits.held_out_share,
+    )
+    job._announce(len(splits.eval))
+    return job
+
+  @property
+  def unit(self) -> str:
+    """What the guarantee protects."""
+    return "record" if self.members.ndim == 1 else "person"
+
+  def lengths(self) -> tuple[int, ...]:
+    """The lengths to which the units are padded."""
+    longest = self.train.lengths[self.members].reshape(len(self.members), -1).max(1)
+    return tuple(np.unique(padded_length(longest, self.train.max_length)).tolist())
+
+  def batch(
+    self, lot: Int[np.ndarray, "rows *cap"], mask: Bool[np.ndarray, " rows"]
+  ) -> tuple[Tokens, Bool[np.ndarray, " rows"]]:
+    """A lot's tokens. People with equally many records share microbatches."""
+    counts = np.count_nonzero(lot.reshape(len(lot), -1), axis=1)
+    order = np.argsort(-counts, kind="stable")
+    return self.train.take(lot[order]), mask[order]
+
+  def report(self, optimizer_state: Tree) -> dict[str, Any]:
+    """The contents of privacy.json."""
+    report = privacy_report(optimizer_state, privacy_unit=self.unit)
+    if self.unit == "person":
+      report["max_records_per_person"] = self.members.shape[1]
+    report["held_out_share"] = self.held_out_share
+    report["not_covered"].append("The names of the columns, in the prompt template.")
+    if self.held_out_share:
+      report["not_covered"].append(
+        f"Each {self.unit} was held out with probability {self.held_out_share:g}, and "
+        "is then neither trained on nor counted in num_examples. The run's held-out "
+        "NLL, which is not part of this release, is an exact statistic of those."
+      )
+    return report
+
+  def _announce(self, held_out: int) -> None:
+    c, plan, t = self.config, self.plan, self.template
+    plural = "records" if self.unit == "record" else "people"
+    say(f"Training {c.model.name} with {c.optimizer.name} on {self.label}.")
+    if c.data.train:
+      say(f"Columns: {', '.join(t.columns)}.")
+    if self.held_out_share:
+      say(
+        f"{held_out:,} records are held out, and their NLL is not covered by ε. "
+        "data.eval_share=0 trains on all."
+      )
+    say(
+      f"Plan: {plan.steps:,} Poisson lots of about {plan.lot_size:,} from "
+      f"{plan.num_examples:,} {plural}, σ = {plan.noise_multiplier:.4g}, learning rate "
+      f"{c.optimizer.learning_rate:.2g}. {describe(plan, unit=self.unit)}"
+    )
+    if not plan.noise_multiplier:
+      return
+    if plan.delta * plan.num_examples >= 1:
+      say(
+        f"Warning: δ = {plan.delta:g} is at least 1/N, which would allow whole records "
+        f"to be published. Set privacy.delta well below {1 / plan.num_examples:.2g}."
+      )
+    if plan.lot_size * math.sqrt(plan.steps) < _LEAST_SIGNAL * plan.noise_multiplier:
+      say(
+        f"Warning: a lot of {plan.lot_size:,} is too small to learn much at this noise "
+        "and length of run. Raise privacy.lot_size, train.steps or privacy.epsilon, or "
+        f"use more {plural}."
+      )
+
+
+def _note_blanks(examples: Examples, encoder: Encoder) -> None:
+  """An empty completion teaches the model to say nothing."""
+  if examples.template.messages:
+    return
+  blank = [i for i, row in enumerate(examples.rows) if encoder.is_blank(row)]
+  if blank:
+    checks.notify(
+      f"{len(blank):,} training records have an empty completion, the first at line or "
+      f"row {examples.lines[blank[0]]}. They teach the model to write nothing."
+    )

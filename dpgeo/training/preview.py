@@ -1,0 +1,82 @@
+"""Shows what a run would do, without weights, privacy spent or a file written."""
+
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from dpgeo.privacy.sampler import padded_rows
+from dpgeo.training import build
+from dpgeo.training.config import check_config
+from dpgeo.training.job import Job
+from dpgeo.training.progress import say
+from dpgeo.training.step import initial_state, make_step
+
+_SHOWN = 3
+
+
+def dry_run(config: ConfigDict, *, data_dir: str | Path | None = None) -> None:
+  """Prints the plan, the first records as the model will see them, and the memory."""
+  check_config(config)
+  job = Job.prepare(config, data_dir)
+  print(f"\nThe first records, cut to {job.train.max_length} tokens. They are private.")
+  for number in range(1, min(_SHOWN, len(job.train)) + 1):
+    print(f"\nRecord {number}: {job.train.lengths[number]} tokens")
+    print(_show(job, number))
+  say("\nCompiling the step, to find its memory.")
+  print(_memory(job))
+
+
+def _show(job: Job, number: int) -> str:
+  ids, is_target = job.train.take(np.array(number)).cut(job.train.lengths[number])
+  lines = []
+  for target, run in itertools.groupby(range(len(ids)), is_target.__getitem__):
+    text = job.outline.vocabulary.decode(ids[list(run)].tolist(), special=True)
+    quoted = json.dumps(text, ensure_ascii=False)  # Shows each space and line break.
+    lines.append(f"  {'learns' if target else 'reads '} {quoted}")
+  return "\n".join(lines) or "  No target is left of it."
+
+
+def _memory(job: Job) -> str:
+  def start(model: Any) -> Any:
+    build.adapt(job.config, model)
+    return initial_state(model, job.tx)
+
+  state, base = jax.eval_shape(start, nnx.clone(job.outline.pretrained.model))
+  lot = np.zeros((padded_rows(job.plan), *job.members.shape[1:]), np.int32)
+  size, longest = job.config.train.microbatch_size, job.lengths()[-1:]
+  step: Any = make_step(job.tx, size, longest)
+  batch = job.batch(lot, np.zeros(len(lot), bool))
+  working = step.lower(state, base, *batch).compile().memory_analysis()
+  parts = {
+    "frozen weights": _bytes(base),
+    "trained weights and optimizer": _bytes(state),
+    f"a microbatch of {size} × {longest[0]} tokens": working.temp_size_in_bytes,
+  }
+  needed, available = sum(parts.values()), _available()
+  lines = [f"\nMemory on the {jax.default_backend().upper()}: {needed / 1e9:.2f} GB"]
+  lines += [f"  {value / 1e9:7.2f} GB  {name}" for name, value in parts.items()]
+  if available and needed > available:
+    lines.append(
+      f"Warning: it has {available / 1e9:.1f} GB. Lower train.microbatch_size or "
+      "data.max_length, or use a smaller model."
+    )
+  return "\n".join(lines)
+
+
+def _bytes(tree: Any) -> int:
+  return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _available() -> int | None:
+  if statistics := jax.devices()[0].memory_stats():
+    return statistics.get("bytes_limit")
+  if hasattr(os, "sysconf"):
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+  return None

@@ -1,0 +1,56 @@
+"""What may leave the building: the weights, and all that is needed to use them."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from dpgeo import checks, files
+from dpgeo.evaluation.text_model import TextModel
+from dpgeo.models import hub, peft_format
+from dpgeo.models.export import base_name, save_pretrained
+from dpgeo.training.model_card import model_card
+
+REPORT = "privacy.json"
+
+
+def write_release(
+  model: TextModel, report: dict[str, Any], folder: Path, *, merge: bool = False
+) -> None:
+  """Fills `folder` with the model, its template, its privacy report and its card."""
+  save_pretrained(model.pretrained, folder, merge=merge)
+  if template := model.template:
+    template.save(folder, model.vocabulary.spell(model.vocabulary.eos))
+    if template.messages:
+      files.write_whole(folder / "chat_template.jinja", model.vocabulary.chat_source)
+    generation = folder / "generation_config.json"
+    settings = hub.read_json(generation, optional=True)
+    settings.pop("_from_model_config", None)  # transformers would derive it afresh.
+    files.write_json(generation, settings | {"eos_token_id": model.stops(template)})
+  if report:
+    files.write_json(folder / REPORT, report)
+    adapter = (folder / peft_format.CONFIG).exists()
+    card = model_card(base_name(model.pretrained), report, template, adapter=adapter)
+    files.write_whole(folder / "README.md", card)
+
+
+def merge(model: TextModel, output: Path) -> None:
+  """Writes an adapter and its base as one whole model, which appears all at once."""
+  adapter = model.pretrained.adapter_folder
+  if adapter is None:
+    raise checks.UsageError(
+      f"{model.pretrained.name} is already a whole model. Load it as it is."
+    )
+  report = hub.read_json(adapter / REPORT, optional=True)
+  try:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".merging-", dir=output.parent))
+    try:
+      write_release(model, report, scratch / "model", merge=True)
+      (scratch / "model").rename(output)
+    finally:
+      shutil.rmtree(scratch)
+  except OSError as error:
+    raise checks.UsageError(
+      f"Cannot write {output}: {error.strerror}. Give another --output."
+    ) from error

@@ -1,0 +1,111 @@
+"""The flags and files of the commands that use a trained model."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+from absl import flags
+
+from dpgeo import UsageError, checks, files
+from dpgeo.data.examples import Examples
+from dpgeo.evaluation.text_model import TextModel
+from dpgeo.models import Decoding
+from dpgeo.training.folder import RunFolder
+
+from .command import Flag
+
+MODEL_FLAGS: tuple[Flag, ...] = (
+  (flags.DEFINE_string, "workdir", None, "a finished run, whose release is used."),
+  (flags.DEFINE_string, "model", None, "instead, a release, a folder or a hub name."),
+  (flags.DEFINE_string, "base", None, "an adapter's base model, if it has moved."),
+  (flags.DEFINE_list, "ignore_options", [], "harmless options of its config.json."),
+)
+DECODING_FLAGS: tuple[Flag, ...] = (
+  (
+    flags.DEFINE_string,
+    "dtype",
+    "auto",
+    "float32 or bfloat16; by default the device's.",
+  ),
+  (flags.DEFINE_integer, "batch_size", 16, "texts at once; by default 16."),
+  (flags.DEFINE_integer, "max_new_tokens", 128, "the most to write; by default 128."),
+  (flags.DEFINE_float, "temperature", 0.0, "above 0, sample; by default greedy."),
+  (flags.DEFINE_integer, "top_k", 0, "sample among so many of the likeliest tokens."),
+  (flags.DEFINE_float, "top_p", 1.0, "sample within this share of the probability."),
+  (flags.DEFINE_integer, "seed", None, "makes sampling repeatable."),
+  (flags.DEFINE_integer, "beams", 1, "above 1, the width of a beam search."),
+  (flags.DEFINE_float, "length_penalty", 1.0, "beams score log p / length^this."),
+  (flags.DEFINE_string, "encoding", "", "of the file, if not Unicode or Windows-1252."),
+  (flags.DEFINE_string, "output", None, "a new JSON Lines file for the texts."),
+)
+
+
+def load(values: flags.FlagValues, dtype: str) -> TextModel:
+  """The model that --workdir or --model names."""
+  if bool(values.workdir) == bool(values.model):
+    raise UsageError("Give either --workdir, a finished run, or --model.")
+  name = values.model or RunFolder(values.workdir).release
+  if values.workdir and not name.is_dir():
+    raise UsageError(
+      f"{values.workdir} has no release. Finish its `dpgeo train`, or name a model's "
+      "own folder with --model."
+    )
+  return TextModel.load(name, dtype, values.base, values.ignore_options)
+
+
+def decoding(values: flags.FlagValues) -> Decoding:
+  """The decoding that the flags describe."""
+  checks.integer("batch_size", values.batch_size)
+  return Decoding(
+    **{f.name: getattr(values, f.name) for f in dataclasses.fields(Decoding)}
+  )
+
+
+def complete(
+  values: flags.FlagValues, model: TextModel, examples: Examples
+) -> list[str]:
+  """The model's text for each example."""
+  key = None if values.seed is None else jax.random.key(values.seed % 2**32)
+  return model.complete(examples, decoding(values), key, values.batch_size)
+
+
+def new_output(name: str | None) -> Path | None:
+  """The path of --output, checked before any work is done."""
+  if not name:
+    return None
+  path = Path(name).expanduser()
+  if path.exists():
+    raise UsageError(f"{path} exists. Give a new --output, so that nothing is lost.")
+  try:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    path.unlink()
+  except OSError as error:
+    raise UsageError(
+      f"Cannot write {path}: {error.strerror}. Give another --output."
+    ) from error
+  return path
+
+
+def as_json_lines(examples: Examples, texts: list[str]) -> str:
+  """Each example's columns, with its text as `generated`."""
+  lines, template = [], examples.template
+  for row, text in zip(examples.rows, texts, strict=True):
+    record: dict[str, Any]
+    if template.messages:
+      messages = [{"role": r, "content": c} for r, c in zip(*row, strict=True)]
+      record = {template.messages: messages}
+    else:
+      record = {name: v for name, v in zip(template.columns, row, strict=True) if v}
+    name = "generated"
+    while name in record:
+      name += "_"
+    lines.append(json.dumps(record | {name: text}, ensure_ascii=False) + "\n")
+  return "".join(lines)
+
+
+def write_texts(path: Path, examples: Examples, texts: list[str]) -> None:
+  """Writes `as_json_lines`."""
+  files.write_whole(path, as_json_lines(examples, texts))
