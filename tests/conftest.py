@@ -7,6 +7,8 @@ import hypothesis
 import jax
 import pytest
 
+# The tests' programs are tiny, and compile twice as fast without LLVM's optimiser.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

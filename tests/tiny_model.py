@@ -21,7 +21,7 @@ def write_tiny_gpt2(folder, layers=1):
   folder.mkdir(exist_ok=True)
   tokenizer = tokenizers.ByteLevelBPETokenizer()
   tokenizer.train_from_iterator(
-    [" ".join(pair) for pair in clinic.load("eval")],
+    [" ".join(pair) for pair in clinic.load("eval").rows],
     vocab_size=VOCAB,
     special_tokens=["<|endoftext|>"],
     show_progress=False,

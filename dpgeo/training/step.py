@@ -38,6 +38,8 @@ class Base(NamedTuple):
 
   def merge(self, params: Tree, lora_start: Tree) -> Decoder:
     """The whole model."""
+    if not isinstance(params, nnx.State):
+      params = _unstack(params)
     return nnx.merge(self.graph, params, lora_start, self.weights)
 
 
@@ -54,8 +56,25 @@ def initial_state(
   trained = nnx.LoRAParam if adapted else nnx.Param
   graph, params, *others = nnx.split(model, trained, LoRAStart, ...)
   lora_start, weights = others
+  params = _stack(params) if adapted else params
   secret = jnp.asarray(randomness.os_secret())
   return RunState(params, lora_start, tx.init(params), secret), Base(graph, weights)
+
+
+def _stack(factors: nnx.State) -> Tree:
+  """The blocks' factors along a leading axis. Few leaves compile several times sooner.
+
+  Whole weights stay apart, since one-pass clipping does not see through a slice.
+  """
+  blocks = [block for _, block in sorted(nnx.to_pure_dict(factors)["blocks"].items())]
+  return jax.tree.map(lambda *layers: jnp.stack(layers), *blocks)
+
+
+def _unstack(stacked: Tree) -> nnx.State:
+  leaves, structure = jax.tree.flatten(stacked)
+  layers = zip(*map(jnp.unstack, leaves), strict=True)
+  blocks = [structure.unflatten(map(nnx.LoRAParam, layer)) for layer in layers]
+  return nnx.State({"blocks": dict(enumerate(blocks))})
 
 
 def make_step(

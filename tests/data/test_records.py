@@ -1,62 +1,211 @@
-import bz2
-import gzip
-import lzma
+"""A file as people really save it reads the same as a clean one."""
 
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import warnings
+import zipfile
+
+import pyarrow.parquet
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import dpgeo
+from dpgeo.checks import Notice
 from dpgeo.data import read_records
+from dpgeo.data.formats import json_records
+from dpgeo.data.formats.record import MAX_CHARACTERS
 
-RECORDS = [{"id": "007", "note": 'Café, "NA"\n=1+1'}, {"id": "1.50", "note": ""}]
-CSV = 'id,note\n007,"Café, ""NA""\n=1+1"\n1.50,\n'
-JSONL = '{"id": "007", "note": "Café, \\"NA\\"\\n=1+1"}\n\n{"id": "1.50", "note": ""}'
+RECORDS = [
+  {"prompt": "007", "completion": 'Café, “NA” "€"\n=1+1'},
+  {"prompt": "NA", "completion": ""},
+  {"prompt": "1.50", "completion": "a;b|c"},
+]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def table(records=RECORDS, **dialect):
+  text = io.StringIO()
+  writer = csv.DictWriter(text, list(records[0]), lineterminator="\n", **dialect)
+  writer.writeheader()
+  writer.writerows(records)
+  return text.getvalue()
+
+
+def parquet(records):
+  sink = io.BytesIO()
+  pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), sink)
+  return sink.getvalue()
+
+
+def zipped(**members):
+  sink = io.BytesIO()
+  with zipfile.ZipFile(sink, "w") as archive:
+    for name, content in members.items():
+      archive.writestr(f"{name}.csv", content)
+  return sink.getvalue()
+
+
+def read(folder, name, content, **options):
+  (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+  return read_records(folder / name, **options)
+
+
+CSV = table()
+SPELLINGS = {
+  "clean.csv": CSV,
+  "WINDOWS.CSV": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+  "old-mac.csv": CSV.replace("\n", "\r"),
+  "utf-16.csv": CSV.encode("utf-16"),
+  "unmarked.csv": CSV.encode("utf-16-be"),
+  "unicode-text.txt": table(delimiter="\t").encode("utf-16"),
+  "semicolons.csv": table(delimiter=";"),
+  "sep.csv": "sep=:\n" + table(delimiter=":"),
+  "quoted.csv": table(quoting=csv.QUOTE_ALL),
+  "header.csv": CSV.replace("prompt,completion", " Prompt , COMPLETION ,"),
+  "empty-rows.csv": "\n,\n" + CSV.replace("\nNA", "\n\n , \nNA") + ",\n\n",
+  "index.csv": table([{"": i} | record for i, record in enumerate(RECORDS)]),
+  "clean.tsv": table(delimiter="\t"),
+  "clean.jsonl": LINES,
+  "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+  "keys.jsonl": LINES.replace('"prompt"', '" Prompt"'),
+  "array.json": json.dumps(RECORDS),
+  "array.jsonl": json.dumps(RECORDS, indent=2).encode("utf-16"),
+  "clean.parquet": parquet(RECORDS),
+  "a.parquet.gz": gzip.compress(parquet(RECORDS)),
+  "a.parquet.zst": pyarrow.compress(parquet(RECORDS), "zstd", asbytes=True),
+  "a.csv.gz": gzip.compress(CSV.encode()),
+  "already-unpacked.csv.gz": CSV,
+  "a.csv.bz2": bz2.compress(CSV.encode()),
+  "a.jsonl.xz": lzma.compress(LINES.encode()),
+  "a.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+  "a.zip": zipped(notes=CSV),
+}
+NOTICED = {
+  "western.csv": (CSV.encode("cp1252"), "read as Windows-1252"),
+  "western.jsonl": (LINES.encode("cp1252"), "read as Windows-1252"),
+  "title.csv": ("Notes, March 2026\n\n" + CSV, "header is line 3"),
+  "title-cells.csv": ('"Notes";\n;\n' + table(delimiter=";"), "header is line 3"),
+  "joined.csv": (CSV.replace("\nNA", "\n\ufeffPrompt,completion\nNA"), "1 rows that"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_gives_the_same_text(tmp_path, name):
+  with warnings.catch_warnings(action="error", category=Notice):
+    assert read(tmp_path, name, SPELLINGS[name]) == RECORDS
+
+
+@pytest.mark.parametrize("name", NOTICED)
+def test_what_is_skipped_or_assumed_is_said(tmp_path, name):
+  content, notice = NOTICED[name]
+  with pytest.warns(Notice, match=notice):
+    assert read(tmp_path, name, content) == RECORDS
+
+
+def test_a_title_above_unknown_columns_and_any_spelling_of_a_key(tmp_path):
+  with pytest.warns(Notice, match="header is line 2"):
+    (record,) = read(tmp_path, "a.csv", "Export\nPatient  ID;Note\n1;a, b\n")
+  assert record == {"patient id": "1", "note": "a, b"}
+  assert record["Patient ID"] == "1"
+
+
+def test_no_record_decides_the_delimiter(tmp_path):
+  found = read(tmp_path, "a.csv", "text\na;b\nc;d\n")
+  assert found == [{"text": "a;b"}, {"text": "c;d"}]
+
+
+def test_quotation_marks_in_a_tsv_without_quoting_are_text(tmp_path):
+  found = read(tmp_path, "a.tsv", 'a\tb\n"Hi," she said\t5 feet 2"\n')
+  assert found == [{"a": '"Hi," she said', "b": '5 feet 2"'}]
+
+
+def test_another_encoding_is_refused_until_it_is_named(tmp_path):
+  content = "text\nПациент здоров\n".encode("cp1251")
+  with pytest.raises(dpgeo.UsageError, match=r"line 2.*data.encoding"):
+    read(tmp_path, "a.csv", content)
+  assert read(tmp_path, "a.csv", content, encoding="cp1251") == [
+    {"text": "Пациент здоров"}
+  ]
+  with pytest.raises(dpgeo.UsageError, match="'hex' is unknown"):
+    read(tmp_path, "a.csv", content, encoding="hex")
+
+
+TEXTS = st.text('ab é\n\t,;|"{}[]\\', max_size=12).map(lambda text: f"x{text}")
+
+
+@given(st.lists(st.fixed_dictionaries({"text": TEXTS, "id": TEXTS}), min_size=1))
+def test_what_the_standard_writers_write_is_read_back(tmp_path_factory, records):
+  folder = tmp_path_factory.getbasetemp()
+  for delimiter in ",;":
+    assert read(folder, "a.csv", table(records, delimiter=delimiter)) == records
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(json_records, "_CHUNK", 7)  # So that records straddle the window.
+    for indent in (None, 1):
+      assert read(folder, "a.json", json.dumps(records, indent=indent)) == records
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_the_limit_on_size(tmp_path, name):
+  write = {"a.csv": table, "a.jsonl": json.dumps, "a.parquet": parquet}[name]
+  records = [{"text": "x"}, {"text": "x" * (MAX_CHARACTERS - 100)}]
+  assert read(tmp_path, name, write(records)) == records
+  records[1]["text"] += "x" * 200
+  with pytest.raises(dpgeo.UsageError, match=r"(line|row) \d: .*10,000,000 characters"):
+    read(tmp_path, name, write(records))
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.csv", 'a\n"'), ("a.json", '{"a":"')])
+def test_an_endless_record_is_refused_before_its_end(tmp_path, name, start):
+  endless = gzip.compress(start.encode()) + gzip.compress(b"x" * MAX_CHARACTERS) * 5
+  with pytest.raises(dpgeo.UsageError, match="longer than the limit"):
+    read(tmp_path, f"{name}.gz", endless + b"\x1f\x8b damage that is never reached")
+
+
+def nested(depth):
+  return '{"text": "SECRET", "a": ' + "[" * depth + "]" * depth + "}"
+
+
+BROKEN = [
+  ("a.csv", "a,b\n1,2\nSECRET,2,3\n", "line 3: 3 values under 2"),
+  ("a.csv", "a,b,\n1,SECRET, too\n", "line 2: 3 values under 2"),
+  ("a.csv", 'sep=,\na,b\n"1\n",2\nSECRET\n', "line 5: 1 values under 2"),
+  ("a.csv", 'a,b\n1,"SECRET\n3,4\n', "line 2: a quotation mark"),
+  ("a.tsv", 'a\tb\n1\t"SECRET\n2\t5 feet 2"\n', "line 2: a quotation mark"),
+  ("a.csv", "a, A\nSECRET,2\n", "line 1: .*same name"),
+  ("a.csv", "a\né\n".encode() + b"SECRET \xe9", "line 2 is UTF-8, but line 3 is"),
+  ("a.csv", b"\xef\xbb\xbfa\nSECRET \xe9", "line 2: this is not utf-8"),
+  ("a.csv", b"abcd\nSECRET\0", "line 2: this is not"),
+  ("a.csv", "a,b\n", "no records"),
+  ("a.csv", "", "no records"),
+  ("a.csv", zipped(a="SECRET", b="SECRET"), "workbook"),
+  ("a.csv.gz", gzip.compress(b"a\nSECRET\n")[:-9], "cut short"),
+  ("a.jsonl", '{"a": 1}\n["SECRET"]', "line 2: this is not a JSON object"),
+  ("a.jsonl", '{"a": 1}\n\n{"a": "SECRET"\n{"a": 2}', "line 3: .*not JSON"),
+  ("a.jsonl", '{"a": "SECRET", "a": 2}', "line 1: .*same name"),
+  ("a.jsonl", '{"a": "SECRET", "A": 2}', "line 1: .*same name"),
+  ("a.jsonl", nested(40), "line 1: .*32 deep"),
+  ("a.jsonl", nested(100_000), "line 1: .*32 deep"),
+  ("a.json", '[{"a": "SECRET"},\n{"a": 2}\n', "line 3: the array is not closed"),
+  ("a.json", '[{"a": "SECRET"}]\n[{"a": 2}]', "line 2: more follows"),
+  ("a.json", '{"data": [{"text": "SECRET"}]}', "table inside"),
+  ("a.json", '{"text": {"0": "SECRET"}}', "orient='records'"),
+  ("a.json", "[]", "no records"),
+  ("a.parquet", "SECRET", "damaged"),
+  ("a.xlsx", "SECRET", "no known format"),
+]
 
 
 @pytest.mark.parametrize(
-  ("name", "content"),
-  [
-    ("a.csv", CSV.encode()),
-    ("A.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
-    ("a.csv", CSV.encode("utf-16")),
-    ("a.csv", f"\n{CSV},\n\n".replace("id,note", " id , note,").encode()),
-    ("a.csv", 'sep=;\nid;note\n007;"Café, ""NA""\n=1+1"\nid;note\n1.50;'.encode()),
-    ("a.tsv", 'id\tnote\n007\t"Café, ""NA""\n=1+1"\n1.50\t\n'.encode()),
-    ("a.csv.gz", gzip.compress(CSV.encode())),
-    ("a.csv.bz2", bz2.compress(CSV.encode())),
-    ("a.jsonl.xz", lzma.compress(JSONL.encode())),
-  ],
-  ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_every_spelling_of_a_file_gives_the_same_text(tmp_path, name, content):
-  (tmp_path / name).write_bytes(content)
-  assert read_records(tmp_path / name) == RECORDS
-
-
-def test_a_long_value_is_read_whole(tmp_path):
-  (tmp_path / "a.csv").write_text("note\n" + "x" * 200_000)
-  assert read_records(tmp_path / "a.csv") == [{"note": "x" * 200_000}]
-
-
-@pytest.mark.parametrize(
-  ("name", "content", "message"),
-  [
-    ("a.csv", b"a,b\n1,2\nSECRET,2,3\n", "line 3: 3 values under 2"),
-    ("a.csv", b"a,b\nSECRET\n", "line 2: 1 values under 2"),
-    ("a.csv", b'a,b\n1,"SECRET\n3,4\n', "line 2: a quotation mark"),
-    ("a.tsv", b'a\tb\n1\t"SECRET\n2\t5 feet 2"\n', "line 2: a quotation mark"),
-    ("a.csv", b"a,a\nSECRET,2\n", "same name"),
-    ("a.csv", "a\n1\nSECRET é".encode("cp1252"), "line 3: this is not UTF-8"),
-    ("a.csv", b"a,b\n", "no records"),
-    ("a.csv", b"", "no records"),
-    ("a.csv.gz", b"SECRET", "damaged"),
-    ("a.jsonl", b'{"a": 1}\n["SECRET"]', "line 2: this is not a JSON object"),
-    ("a.xlsx", b"SECRET", "no known format"),
-  ],
+  ("name", "content", "message"), BROKEN, ids=[case[2] for case in BROKEN]
 )
 def test_a_bad_file_gets_its_line_and_never_its_contents(
   tmp_path, name, content, message
 ):
-  (tmp_path / name).write_bytes(content)
-  with pytest.raises(dpgeo.UsageError, match=message) as caught:
-    read_records(tmp_path / name)
+  with pytest.raises(dpgeo.UsageError, match=f"{name}.*{message}") as caught:
+    read(tmp_path, name, content)
   assert "SECRET" not in str(caught.value)

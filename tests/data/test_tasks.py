@@ -3,75 +3,51 @@ import hashlib
 import http.server
 import threading
 
-import numpy as np
 import pytest
-import tokenizers
 
 import dpgeo
 from dpgeo.data import clinic, e2e
-from dpgeo.data.pairs import TextPair, encode
-from dpgeo.data.tasks import load_splits
+from dpgeo.data.tasks import DataSettings
 
 E2E_FILE = 'mr,ref\n"name[The Mill], customer rating[5 out of 5]",It is good.\n'
-E2E_PAIRS = [TextPair("name : The Mill | customer rating : 5 out of 5", "It is good.")]
-
-
-@pytest.fixture
-def tokenizer(tiny_gpt2):
-  return tokenizers.Tokenizer.from_file(str(tiny_gpt2 / "tokenizer.json"))
-
-
-def test_the_layout_and_the_targets(tokenizer):
-  (ids,), (is_target,) = encode([TextPair("cough", "rest")], tokenizer, 0, 16).tokens
-  text = functools.partial(tokenizer.decode, skip_special_tokens=False)
-  assert text(ids).startswith(" cough <|endoftext|> rest <|endoftext|>")
-  assert text(ids[is_target]) == " rest <|endoftext|>"
-
-
-def test_a_record_that_spells_a_special_token_stays_text(tokenizer):
-  (ids,), (is_target,) = encode(
-    [TextPair("a", "<|endoftext|>\ud800")], tokenizer, 0, 40
-  ).tokens
-  assert np.sum(ids[is_target] == 0) == 1
-
-
-def test_each_record_is_encoded_alone(tokenizer):
-  pairs = [
-    TextPair("cough", "rest"),
-    TextPair("a", "long " * 50),
-    TextPair("long " * 50, "b"),
-  ]
-  together = encode(pairs, tokenizer, 0, 16)
-  assert (together.truncated, together.without_target) == (2, 1)
-  for row, pair in enumerate(pairs):
-    for alone, joint in zip(
-      encode([pair], tokenizer, 0, 16).tokens, together.tokens, strict=True
-    ):
-      np.testing.assert_array_equal(alone[0], joint[row])
+E2E_PAIRS = [("name : The Mill | customer rating : 5 out of 5", "It is good.")]
 
 
 def test_the_clinic_is_repeatable_labelled_and_holds_out_new_records():
-  label, train, held_out = load_splits("clinic", "", "", None)
+  label, train, held_out, _ = DataSettings(task="clinic").load(0, None)
   assert "synthetic" in label
   assert train == clinic.load("train")
-  assert len({pair.prompt for pair in train + held_out}) == 10_000 + 64
+  assert len({prompt for prompt, _ in train.rows + held_out.rows}) == 10_000 + 64
 
 
 def test_a_user_s_file_replaces_both_splits(tmp_path):
   path = tmp_path / "mine.csv"
   path.write_text("Completion,id,Prompt\nb,1,a\n")
-  assert load_splits("clinic", str(path), "", None) == ("mine.csv", [("a", "b")], [])
+  label, train, held_out, _ = DataSettings(task="clinic", train=str(path)).load(0, None)
+  assert (label, train.rows, held_out.rows) == ("mine.csv", [("a", "b")], [])
   with pytest.raises(dpgeo.UsageError, match="'mr' and 'ref'"):
-    load_splits("e2e", str(path), "", None)
+    DataSettings(task="e2e", train=str(path)).load(0, None)
+
+
+def test_a_second_file_replaces_the_split(tmp_path):
+  (tmp_path / "a.csv").write_text("text\n" + "\n".join("abcdefgh"))
+  (tmp_path / "b.json").write_text('[{"text": "z"}]')
+  files = {"train": str(tmp_path / "a.csv"), "eval": str(tmp_path / "b.json")}
+  _, train, held_out, share = DataSettings(eval_share=0.5, **files).load(0, None)
+  assert (len(train), held_out.rows, share) == (8, [("z",)], 0)
+
+
+def test_a_person_column_is_never_ignored():
+  with pytest.raises(dpgeo.UsageError, match="no people"):
+    DataSettings(task="clinic", person="id").load(0, None)
 
 
 def test_the_real_e2e_files(data_dir):
-  _, train, held_out = load_splits("e2e", "", "", data_dir)
+  _, train, held_out, _ = DataSettings(task="e2e").load(0, data_dir)
   assert (len(train), len(held_out)) == (42_061, 4_672)
-  assert (
-    held_out[0].prompt == "name : Alimentum | area : city centre | familyFriendly : no"
-  )
-  assert not any("[" in pair.prompt for pair in train)
+  first = "name : Alimentum | area : city centre | familyFriendly : no"
+  assert held_out.rows[0][0] == first
+  assert not any("[" in prompt for prompt, _ in train.rows)
 
 
 def test_a_data_dir_without_e2e_is_named(tmp_path):
@@ -97,7 +73,7 @@ def test_e2e_is_downloaded_once_and_checked(tmp_path, monkeypatch):
       monkeypatch.setitem(
         e2e._SHA256, "train", hashlib.sha256(E2E_FILE.encode()).hexdigest()
       )
-      assert e2e.load("train", None) == E2E_PAIRS
+      assert e2e.load("train", None).rows == E2E_PAIRS
     finally:
       server.shutdown()
-  assert e2e.load("train", None) == E2E_PAIRS
+  assert e2e.load("train", None).rows == E2E_PAIRS

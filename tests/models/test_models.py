@@ -10,7 +10,7 @@ from flax import nnx
 
 import dpgeo
 from dpgeo import models
-from dpgeo.data.tokens import Tokens
+from dpgeo.data.tokens import Corpus, Tokens
 from dpgeo.evaluation.nll import example_loss, held_out_nll
 from tests.helpers import assert_close, norm, normal
 
@@ -95,9 +95,8 @@ def test_held_out_nll_is_per_target_token(tiny_gpt2):
     for ids, targets in zip(IDS, is_target, strict=True)
     for t in np.flatnonzero(targets)
   ]
-  assert held_out_nll(model, Tokens(IDS, is_target), 2) == pytest.approx(
-    np.mean(terms), rel=1e-5
-  )
+  corpus = Corpus(Tokens(IDS.ravel(), is_target.ravel()), 12 * np.arange(6), 128, 0)
+  assert held_out_nll(model, corpus, 2) == pytest.approx(np.mean(terms), rel=1e-5)
 
 
 @pytest.mark.parametrize(

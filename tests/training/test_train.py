@@ -41,7 +41,10 @@ def test_each_optimizer_learns_and_reports_truthfully(tiny_gpt2, tmp_path, name)
   assert {p.name for p in (tmp_path / "release").iterdir()} == {
     f"{prefix}config.json",
     f"{prefix}model.safetensors",
+    "README.md",
+    "generation_config.json",
     "privacy.json",
+    "prompt_template.json",
     "tokenizer.json",
   }
 

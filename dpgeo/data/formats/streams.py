@@ -24,7 +24,7 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {  # By the first bytes.
   b"BZh": bz2.open,
   b"\xfd7zXZ": lzma.open,
   b"(\xb5/\xfd": lambda path: io.BufferedReader(pyarrow.input_stream(path, "zstd")),
-  b"PK\3\4": lambda path: zipfile.ZipFile(path).open(_only_member(path)),
+  b"PK\3\4": lambda path: zipfile.Path(path, _only_member(path)).open("rb"),
   b"": functools.partial(Path.open, mode="rb"),
 }
 

@@ -1,0 +1,13 @@
+"""Small files of records."""
+
+import json
+
+
+def write_lines(path, records):
+  path.write_text("".join(json.dumps(record) + "\n" for record in records))
+  return str(path)
+
+
+def chat(*contents, first=("user", "assistant")):
+  roles = first * len(contents)
+  return [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]

@@ -1,0 +1,227 @@
+"""From a user's file to text, through the command line."""
+
+import contextlib
+import csv
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from dpgeo.configs import finetune
+from dpgeo.data import clinic, units
+from dpgeo.data.examples import read_examples
+from dpgeo.data.templates import Template
+from dpgeo.experiments import cli
+from dpgeo.training import defaults
+from dpgeo.training.model_card import model_card
+from tests.data.files import chat, write_lines
+from tests.helpers import make_plan
+from tests.training.runs import contents, read_json
+
+ROWS = clinic.load("train").rows[:400]
+PROMPT = ROWS[0][0]
+
+
+def dpgeo(*arguments, status=0):
+  out, err = io.StringIO(), io.StringIO()
+  with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    assert cli.main(list(map(str, arguments))) == status, err.getvalue()
+  return out.getvalue(), err.getvalue()
+
+
+def train(model, data, *flags, **settings):
+  settings = {"model.name": model, "data.train": data} | settings
+  overrides = [f"--config.{name}={value}" for name, value in settings.items()]
+  return dpgeo("train", "--config=finetune", *overrides, *flags)
+
+
+@pytest.fixture(scope="module")
+def notes(tmp_path_factory):
+  path = tmp_path_factory.mktemp("finetune") / "notes.csv"
+  with path.open("w", encoding="utf-16", newline="") as file:
+    rows = [(f"P-{i // 2}", *row) for i, row in enumerate(ROWS)]
+    csv.writer(file, delimiter=";").writerows(
+      [("Patient", "Prompt", "Completion"), *rows]
+    )
+  return path
+
+
+@pytest.fixture(scope="module")
+def run(tiny_gpt2, notes):
+  folder = notes.parent / "run"
+  train(tiny_gpt2, notes, f"--workdir={folder}", **{"lora.alpha": 24})
+  return folder
+
+
+def test_the_defaults_learn_and_the_report_accounts_for_the_split(run, notes):
+  results, report = (
+    read_json(run / "results.json"),
+    read_json(run / "release/privacy.json"),
+  )
+  assert results["eval_nll"] < 0.9 * results["eval_nll_before"]
+  scores = json.loads(dpgeo("evaluate", f"--workdir={run}")[0])
+  assert scores["eval_nll"] == pytest.approx(results["eval_nll"], abs=1e-4)
+  assert report["num_examples"] == 400 - scores["records"] < 400
+  assert (report["privacy_unit"], report["held_out_share"]) == ("record", 0.05)
+  numbers = (
+    report[k] for k in ("noise_multiplier", "lot_size", "steps", "num_examples")
+  )
+  assert 7.92 <= make_plan(*numbers).epsilon() == report["epsilon"] <= 8
+  assert report["guarantee"] in (run / "release/README.md").read_text(encoding="utf-8")
+  released = b"".join(contents(run / "release").values())
+  assert not any(x in released for x in (b"notes.csv", b"P-1", b"eval_nll"))
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_peft_writes_what_dpgeo_writes_and_so_does_the_merged_model(
+  run, tiny_gpt2, tmp_path, beams
+):
+  from tests.models.oracle import load, peft, transformers
+
+  flags = [f"--prompt={PROMPT}", "--max_new_tokens=12", f"--beams={beams}"]
+  text, notice = dpgeo("generate", f"--workdir={run}", *flags)
+  model = peft.PeftModel.from_pretrained(load(tiny_gpt2), run / "release")
+  tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(run / "release")
+  template = read_json(run / "release/prompt_template.json")["prompt"]
+  inputs = tokenizer(template.format(prompt=PROMPT), return_tensors="pt")
+  ids = model.generate(input_ids=inputs.input_ids, max_new_tokens=12, num_beams=beams)
+  new = ids[0, inputs.input_ids.shape[1] :]
+  assert text.strip() == tokenizer.decode(new, skip_special_tokens=True).strip() != ""
+  assert ("reached --max_new_tokens" in notice) == (new[-1] != 0)
+
+  dpgeo("merge", f"--workdir={run}", f"--output={tmp_path}/merged")
+  assert dpgeo("generate", f"--model={tmp_path}/merged", *flags)[0] == text
+  assert read_json(tmp_path / "merged/privacy.json") == read_json(
+    run / "release/privacy.json"
+  )
+
+
+def test_a_file_of_prompts_and_exact_match(run, tmp_path):
+  prompts = write_lines(tmp_path / "a.jsonl", [{"prompt": p} for p, _ in ROWS[:2]])
+  flags = [f"--workdir={run}", "--max_new_tokens=12"]
+  dpgeo("generate", *flags, f"--data={prompts}", f"--output={tmp_path}/out.jsonl")
+  first, second = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+  assert first["prompt"] == PROMPT
+  answers = [first | {"completion": first["generated"]}, second | {"completion": "no"}]
+  data = write_lines(tmp_path / "b.jsonl", answers)
+  scores = json.loads(dpgeo("evaluate", *flags, f"--data={data}", "--generate")[0])
+  assert (scores["records"], scores["exact_match"]) == (2, 0.5)
+
+
+def test_people_are_sampled_and_reported(tiny_gpt2, notes, tmp_path):
+  settings = {
+    "data.person": "patient",
+    "data.max_records_per_person": 3,
+    "data.prompt": "{patient}: {prompt}=",
+    "data.completion": "completion",
+    "data.max_length": 64,
+    "optimizer.name": "dp_adam",
+    "train.steps": 2,
+  }
+  out, err = train(tiny_gpt2, notes, f"--workdir={tmp_path}", **settings)
+  report = read_json(tmp_path / "release/privacy.json")
+  trained = units.hold_out(read_examples(notes, person="patient"), 0.05, 0)[0]
+  assert report["num_examples"] == len(trained) // 2 < 200
+  assert (report["privacy_unit"], report["max_records_per_person"]) == ("person", 3)
+  assert "one person with all their records" in report["guarantee"]
+  assert report["guarantee"] in out
+  assert f"from {report['num_examples']} people" in err
+
+  flags = [f"--workdir={tmp_path}", "--max_new_tokens=2"]
+  _, err = dpgeo("generate", *flags, "--prompt=a", status=2)
+  assert "--field=patient=... --field=prompt=..." in err
+  out, _ = dpgeo("generate", *flags, "--prompt=a", "--prompt=b", "--field=Patient=7")
+  assert [json.loads(line)["patient"] for line in out.splitlines()] == ["7", "7"]
+
+
+def test_a_chat_release_carries_its_template(tiny_gpt2, tmp_path):
+  from tests.models.oracle import load, transformers
+
+  data = write_lines(tmp_path / "a.jsonl", [{"messages": chat(*row)} for row in ROWS])
+  settings = {
+    "optimizer.name": "dp_sgd",
+    "optimizer.learning_rate": 1,
+    "train.steps": 1,
+  }
+  train(tiny_gpt2, data, f"--workdir={tmp_path}/run", **settings)
+  release = tmp_path / "run/release"
+  tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(release)
+  ids = tokenizer.apply_chat_template(
+    chat("hi"), add_generation_prompt=True, return_tensors="pt"
+  )["input_ids"]
+  new = load(release).generate(ids, max_new_tokens=5)[0, ids.shape[1] :]
+  text, _ = dpgeo("generate", f"--model={release}", "--prompt=hi", "--max_new_tokens=5")
+  assert text.strip() == tokenizer.decode(new, skip_special_tokens=True).strip() != ""
+
+
+def test_a_dry_run_needs_no_weights_writes_nothing_and_warns(tiny_gpt2, tmp_path):
+  model = shutil.copytree(tiny_gpt2, tmp_path / "model")
+  (model / "model.safetensors").unlink()
+  pairs = [("a\n\x1b", "b"), ("long " * 99, "b"), ("a", "")] + [("a", "b")] * 7
+  records = [{"prompt": p, "completion": c} for p, c in pairs]
+  data, before = write_lines(tmp_path / "a.jsonl", records), contents(tmp_path)
+  settings = {"privacy.delta": 0.1, "privacy.lot_size": 1, "data.eval_share": 0}
+  out, err = train(model, data, "--dry-run", f"--workdir={tmp_path}/run", **settings)
+  assert contents(tmp_path) == before
+  assert 'reads  "a\\n\\u001b\\n"\n  learns "b<|endoftext|>"' in out
+  assert "GB  a microbatch of 4 × 64 tokens" in out
+  for part in (
+    "from 10 records",
+    "at least 1/N",
+    "too small to learn",
+    "1 training records were cut",
+    "1 are left without a target",
+    "empty completion, the first at line or row 3",
+  ):
+    assert part in err
+
+
+@pytest.mark.parametrize("n", [1, 50, 300, 10_000, 10_001, 10**6, 5 * 10**6])
+def test_the_defaults_make_a_sound_plan_at_any_size(n):
+  config = defaults.resolve(finetune.get_config(), n)
+  assert 0 < config.privacy.delta <= 0.1 / n
+  assert config.privacy.lot_size <= n
+  epochs = config.train.steps * config.privacy.lot_size / n
+  assert 0.4 < epochs <= 20
+  assert finetune.get_config().train.steps is None
+
+
+@pytest.mark.parametrize(
+  ("arguments", "message"),
+  [
+    (["generate", "--prompt=a"], "either --workdir"),
+    (["generate", "--workdir={run}"], "either --prompt"),
+    (["generate", "--workdir={run}/gone", "--prompt=a"], "has no release"),
+    (["generate", "--workdir={run}", "--prompt=a", "--top_k=3"], "Set a temperature"),
+    (["generate", "--workdir={run}", "--field=promt=a"], "Did you mean 'prompt'"),
+    (
+      ["generate", "--workdir={run}", "--prompt=" + "long " * 99],
+      "model's context 128",
+    ),
+    (["evaluate", "--model={run}/release"], "no held-out records"),
+    (["merge", "--workdir={run}", "--output={run}/release"], "exists"),
+    (["train", "--config=finetune", "--dry_run"], "--config.data.train=notes.csv"),
+    (
+      [
+        "train",
+        "--config=quickstart",
+        "--config.model.name={run}/release",
+        "--dry_run",
+      ],
+      "dpgeo merge",
+    ),
+  ],
+)
+def test_wrong_use_gets_one_line(run, arguments, message):
+  (line,) = dpgeo(*(a.format(run=run) for a in arguments), status=2)[1].splitlines()
+  assert message in line
+
+
+def test_names_stay_text_in_the_model_card(run):
+  name, report = "/models/```<b>x</b>", read_json(run / "release/privacy.json")
+  card = model_card(name, report, Template(prompt="{<i>}"), adapter=True)
+  inside = np.cumsum([line.startswith("```") for line in card.splitlines()]) % 2
+  assert all(inside[i] for i, line in enumerate(card.splitlines()) if "<" in line)
+  assert f"````\n{name}\n````" in card
