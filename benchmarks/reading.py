@@ -2,8 +2,8 @@
 
     python benchmarks/reading.py
 
-Each size runs in a process of its own. A record is a synthetic clinic record and two notes,
-with a number of its own.
+Each size runs in a process of its own. A record is a synthetic clinic record and
+two notes, with a number of its own.
 """
 
 import csv

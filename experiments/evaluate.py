@@ -83,11 +83,15 @@ def _held_out(
   settings = DataSettings.of(config.get("data", {}), encoding=values.encoding)
   if source := values.data or settings.eval:
     return settings.read(source, model.template)
-  if settings.eval_share if settings.train else settings.task:
+  folder = RunFolder(values.workdir or "")
+  if settings.eval_share and folder.split.exists() if settings.train else settings.task:
     data_dir = values.data_dir or os.environ.get("DPGEO_DATA_DIR")
-    if examples := settings.load(config["seed"], data_dir).eval:
+    if examples := settings.load(folder.split_secret(), data_dir).eval:
       return examples
-  raise UsageError("There are no held-out records. Name a file of them with --data.")
+  raise UsageError(
+    "There are no held-out records, or private/ no longer says which they were. Name "
+    "a file of them with --data."
+  )
 
 
 if __name__ == "__main__":

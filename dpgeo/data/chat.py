@@ -17,12 +17,17 @@ PLAIN = (
 )
 
 _MARK = "\ue000{}\ue001"
+_ROLES = (
+  "the model's chat template refuses these roles ({}). Let user and assistant take "
+  "turns, after at most one system message."
+)
 
 
 class ChatTemplate:
   """Finds the text that a template puts around the messages of given roles."""
 
   def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    self._moves_thoughts = "</think>" in source
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
       trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols]
     )
@@ -39,6 +44,14 @@ class ChatTemplate:
         "completions instead of messages."
       ) from error
 
+  def check(self, contents: tuple[str, ...]) -> None:
+    """Refuses contents that the template would have rearranged, had it seen them."""
+    if self._moves_thoughts and any("</think>" in content for content in contents):
+      raise ValueError(
+        "a message has a <think> block, but dpgeo trains this model's chat template "
+        "without thinking. Remove the block, or use prompts and completions."
+      )
+
   def frame(self, roles: tuple[str, ...], *, ask: bool) -> list[str]:
     """The texts before, between and after the contents. `ask` opens the answer."""
     messages = [{"role": r, "content": _MARK.format(i)} for i, r in enumerate(roles)]
@@ -47,10 +60,10 @@ class ChatTemplate:
         messages=messages, add_generation_prompt=ask, enable_thinking=False
       )
     except Exception as error:  # A template can raise anything.
-      raise ValueError(str(error)) from error
+      raise ValueError(_ROLES.format(error)) from error
     parts = re.split(_MARK.format(r"(\d+)"), text)
     if parts[1::2] != [str(i) for i in range(len(roles))]:
-      raise ValueError("it drops, repeats or reorders a message")
+      raise ValueError(_ROLES.format("it drops, repeats or reorders a message"))
     return parts[::2]
 
 

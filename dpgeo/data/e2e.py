@@ -22,9 +22,13 @@ _SHA256 = {
 }
 
 
-def read(path: str | Path, person: str = "", encoding: str = "") -> Examples:
-  """A file with the columns `mr` and `ref`. `a[x], b[y]` becomes `a : x | b : y`."""
-  examples = read_examples(path, TEMPLATE, person=person, encoding=encoding)
+def read(path: str | Path) -> Examples:
+  """A file with the columns `mr` and `ref`."""
+  return linearized(read_examples(path, TEMPLATE))
+
+
+def linearized(examples: Examples) -> Examples:
+  """`a[x], b[y]` becomes `a : x | b : y`."""
   rows = [(_linearize(mr), ref) for mr, ref in examples.rows]
   return dataclasses.replace(examples, rows=rows)
 

@@ -15,7 +15,7 @@ from dpgeo.data.examples import Examples, Row
 from dpgeo.data.formats.record import BadRecord
 from dpgeo.data.templates import Template
 from dpgeo.data.tokens import Corpus, Tokens
-from dpgeo.data.vocabulary import Vocabulary
+from dpgeo.data.vocabulary import After, Vocabulary
 
 LOSSES = ("completion", "all")
 
@@ -28,6 +28,7 @@ class _Piece(NamedTuple):
 
   content: int | str
   is_target: bool
+  after: After = "nothing"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +76,9 @@ class Encoder:
     return "".join(texts).strip()
 
   def is_blank(self, row: Row) -> bool:
-    """Whether every column of the completion is empty."""
+    """Whether an answer, or every column of the completion, is empty."""
+    if self.template.messages:
+      return ("assistant", "") in zip(*row, strict=True)
     return not any(row[i] for i in self._completion_columns)
 
   @functools.cached_property
@@ -99,20 +102,20 @@ class Encoder:
       for i, row in enumerate(examples.rows[start : start + _CHUNK], start):
         shape, values = self._shape(row)
         try:
+          if self.template.messages:
+            self.vocabulary.chat_template.check(values)
           layouts.append(layout(shape, ask))
         except ValueError as error:
           with records.naming(examples.source):
-            raise BadRecord(
-              examples.lines[i],
-              f"the model's chat template refuses these roles ({error}). Let user and "
-              "assistant take turns, after at most one system message.",
-            ) from None
+            raise BadRecord(examples.lines[i], str(error)) from None
         texts += [
-          c.format(*values)[:most] for c, _ in layouts[-1] if isinstance(c, str)
+          (content.format(*values)[:most], after)
+          for content, _, after in layouts[-1]
+          if isinstance(content, str)
         ]
       encoded = iter(self.vocabulary.encode(texts))
       for pieces in layouts:
-        yield [(next(encoded) if isinstance(c, str) else [c], t) for c, t in pieces]
+        yield [(next(encoded) if isinstance(c, str) else [c], t) for c, t, _ in pieces]
 
   def _shape(self, row: Row) -> tuple[tuple[str, ...] | bool, Row]:
     """What a row's layout depends on, and its texts."""
@@ -123,16 +126,16 @@ class Encoder:
 
   def _layout(self, shape: tuple[str, ...] | bool, ask: bool) -> list[_Piece]:
     if isinstance(shape, tuple):
-      return self._chat_layout(shape, ask)
+      return _in_context(self._chat_layout(shape, ask))
     t, vocabulary = self.template, self.vocabulary
     prompt = self._parts(t.prompt if shape else t.prompt_without_input)
     # With no prompt, the end of a text stands before the next, as in pretraining.
     start = vocabulary.start or ([] if prompt else [vocabulary.eos])
-    pieces = self._pieces([*start, *prompt], False)
+    pieces = self._pieces(prompt, False)
     if not ask or not t.inputs:
       end = [] if ask else [vocabulary.eos]
       pieces += self._pieces([*self._parts(t.completion), *end], True)
-    return pieces
+    return self._pieces([*start], False) + _in_context(pieces)
 
   def _chat_layout(self, roles: tuple[str, ...], ask: bool) -> list[_Piece]:
     """An answer's targets are its content and the special token that ends its turn."""
@@ -146,10 +149,12 @@ class Encoder:
         if i == len(roles) - 1 and not ask and all(isinstance(p, str) for p in parts):
           parts.append(self.vocabulary.eos)
         end = next((n for n, p in enumerate(parts) if isinstance(p, int)), 0) + 1
-        pieces += self._pieces(context, False) + self._pieces(parts[:end], True)
+        context, spaces = _without_end_spaces(context)
+        pieces += self._pieces(context, False)
+        pieces += self._pieces([spaces, *parts[:end]], True)
         context, parts = [], parts[end:]
       context += parts
-    return pieces + self._pieces(context, False)
+    return pieces + self._pieces(_without_end_spaces(context)[0], False)
 
   def _parts(self, text: str) -> list[int | str]:
     """A template's text as special tokens, literal texts and numbered fields."""
@@ -184,3 +189,18 @@ class Encoder:
         f"The tokenizer gives tokens past the model's {self.vocabulary.size:,}. Use "
         "the tokenizer.json that belongs to the model."
       )
+
+
+def _in_context(pieces: list[_Piece]) -> list[_Piece]:
+  return pieces[:1] + [
+    piece._replace(after="text" if isinstance(before.content, str) else "special")
+    for before, piece in itertools.pairwise(pieces)
+  ]
+
+
+def _without_end_spaces(parts: list[int | str]) -> tuple[list[int | str], str]:
+  """Splits off the last spaces, which tokenizers join to the word after them."""
+  if not parts or not isinstance(last := parts[-1], str):
+    return parts, ""
+  kept = last.rstrip(" ")
+  return [*parts[:-1], kept], last[len(kept) :]

@@ -7,11 +7,14 @@ from typing import Any, Self
 
 from dpgeo import checks
 from dpgeo.data import records, values
-from dpgeo.data.formats.record import BadRecord, Numbered, Record, column_key
+from dpgeo.data.formats.record import BadRecord, Record, column_key
 from dpgeo.data.templates import LAYOUTS, TEXT, Template
 
 # A `values.Chat`, or a text for each of the template's columns.
 Row = tuple[Any, ...]
+
+# Columns that a user may expect a recognised layout to take in.
+_CONTEXT = {"context", "history", "system", "tools"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,18 +60,34 @@ def read_examples(
   template: Template | None = None,
   *,
   person: str = "",
+  person_required: bool = True,
   encoding: str = "",
   prompts_only: bool = False,
 ) -> Examples:
   """Reads a file by `template`, or else by the one layout that all its records have."""
-  person = column_key(person)
-  if template is None:
-    headers = [layout.required for layout in LAYOUTS]
-  else:
-    headers = [_needed(template, prompts_only)]
+  column, layout, names = column_key(person), template, None
+  headers = [_needed(t, prompts_only) for t in ([template] if template else LAYOUTS)]
+  rows, lines, people, unused = [], [], [], set()
   with records.naming(source):
-    numbered = records.numbered_records(source, encoding, headers)
-    return _gather(str(source), numbered, template, person, prompts_only)
+    for number, record in records.numbered_records(source, encoding, headers):
+      if template is None and record.keys() != names:
+        names, layout = record.keys(), _recognise(number, record, layout, prompts_only)
+        unused |= _CONTEXT & names
+      assert layout is not None
+      rows.append(make_row(number, record, layout, prompts_only))
+      lines.append(number)
+      if person and person_required:
+        _check_columns(number, record, [column])
+        people.append(values.as_person(record[column], number, column))
+      elif person:
+        people.append(values.as_identifier(record.get(column), number, column))
+  if unused:
+    checks.notify(
+      f"{source}: {_listed(sorted(unused))} is not used. To use it, write a template "
+      "in data.prompt, or put it among the messages."
+    )
+  assert layout is not None
+  return Examples(str(source), layout, rows, lines, people)
 
 
 def make_row(
@@ -89,34 +108,10 @@ def _needed(template: Template, prompts_only: bool) -> tuple[str, ...]:
   return template.required
 
 
-def _gather(
-  source: str, numbered: Numbered, named: Template | None, person: str, prompts: bool
-) -> Examples:
-  template, names = named, None
-  rows, lines, people = [], [], []
-  for number, record in numbered:
-    if named is None and record.keys() != names:
-      # Were the first record to choose, it could change what the others mean.
-      names, layout = record.keys(), _recognise(number, record, template)
-      if template not in (None, layout):
-        raise BadRecord(
-          number,
-          f"this record has the columns {_listed(layout.required)}, unlike those "
-          "before it. Give all records one layout, or name the columns to use.",
-        )
-      template = layout
-    assert template is not None
-    rows.append(make_row(number, record, template, prompts))
-    lines.append(number)
-    if person:
-      _check_columns(number, record, [person])
-      people.append(values.as_person(record[person], number, person))
-  assert template is not None
-  return Examples(source, template, rows, lines, people)
-
-
-def _recognise(number: int, record: Record, so_far: Template | None) -> Template:
-  found = [t for t in LAYOUTS if all(name in record for name in t.required)]
+def _recognise(
+  number: int, record: Record, so_far: Template | None, prompts_only: bool
+) -> Template:
+  found = [t for t in LAYOUTS if record.keys() >= {*_needed(t, prompts_only)}]
   # Many data sets add a `text` column that joins the others.
   found = [t for t in found if t != TEXT] or found
   if so_far and not found:
@@ -128,6 +123,12 @@ def _recognise(number: int, record: Record, so_far: Template | None) -> Template
       number,
       f"the columns {problem} ({known}). Start a table with its header, and name the "
       "columns in data.prompt and data.completion, or in data.messages.",
+    )
+  if so_far not in (None, found[0]):  # Else one record would choose for the others.
+    raise BadRecord(
+      number,
+      f"this record has the columns {_listed(found[0].required)}, unlike those before "
+      "it. Give all records one layout, or name the columns to use.",
     )
   return found[0]
 

@@ -17,7 +17,7 @@ class Splits(NamedTuple):
   """Training and held-out examples, and a label that says what they are.
 
   Attributes:
-    held_out_share: the chance with which each unit of the training file was held out.
+    held_out_share: the share of the training file's units that was held out.
   """
 
   label: str
@@ -48,7 +48,7 @@ class DataSettings:
     settings |= {name: value for name, value in overrides.items() if value}
     return cls(**settings)
 
-  def load(self, seed: int, data_dir: str | Path | None) -> Splits:
+  def load(self, split_secret: int, data_dir: str | Path | None) -> Splits:
     """The user's files, or else the task's records."""
     checks.number("data.eval_share", self.eval_share, 0, 1, ends="[)")
     template = Template.from_settings(self.prompt, self.completion, self.messages)
@@ -63,22 +63,29 @@ class DataSettings:
 
     label = self.train if self.train.startswith(tfds.PREFIX) else Path(self.train).name
     train = self.read(self.train, template, self.person)
+    units.check_identifiers(train)
     if self.eval:
-      return Splits(label, train, self.read(self.eval, train.template))
+      held_out = self.read(self.eval, train.template, self.person, strict=False)
+      units.check_disjoint(train, held_out)
+      return Splits(label, train, held_out)
     if not self.eval_share:
       return Splits(label, train, train.select([]))
-    train, held_out = units.hold_out(train, self.eval_share, seed)
-    if not train:
-      raise checks.UsageError(
-        f"data.eval_share={self.eval_share} held out every record. Set it to 0."
-      )
-    return Splits(label, train, held_out, self.eval_share)
+    train, held_out = units.hold_out(train, self.eval_share, split_secret)
+    return Splits(label, train, held_out, self.eval_share if held_out else 0.0)
 
-  def read(self, source: str, template: Template | None, person: str = "") -> Examples:
+  def read(
+    self, source: str, template: Template | None, person: str = "", strict: bool = True
+  ) -> Examples:
     """A file of the user's, in the task's own format if it has one."""
-    if self.task == "e2e" and not (self.completion or self.messages):
-      return e2e.read(source, person, self.encoding)
-    return read_examples(source, template, person=person, encoding=self.encoding)
+    is_e2e = self.task == "e2e" and not (self.completion or self.messages)
+    examples = read_examples(
+      source,
+      e2e.TEMPLATE if is_e2e else template,
+      person=person,
+      person_required=strict,
+      encoding=self.encoding,
+    )
+    return e2e.linearized(examples) if is_e2e else examples
 
   def _check_task_alone(self, template: Template | None) -> None:
     if not self.task:

@@ -43,7 +43,9 @@ class Template:
       return cls(messages=column_key(messages))
     if not (prompt or completion):
       return None
-    template = cls(prompt=_as_text(prompt, "\n"), completion=_as_text(completion, ""))
+    before, after = _as_text(prompt, "\n"), _as_text(completion, "")
+    kept = before.rstrip(" ")  # Tokenizers join a space to the word after it.
+    template = cls(prompt=kept, completion=before[len(kept) :] + after)
     if not fields(template.completion):
       raise checks.UsageError(
         f"data.completion={completion!r} names no column. Give the column that the "

@@ -52,11 +52,13 @@ class Corpus:
 
   def take(self, numbers: Int[np.ndarray, "*records"]) -> Tokens:
     """These records, padded to `max_length`."""
-    lengths, steps = self.lengths[numbers][..., None], np.arange(self.max_length)
-    places, inside = self.ends[numbers][..., None] - lengths + steps, steps < lengths
-    padded = Tokens(*(np.zeros(inside.shape, x.dtype) for x in self.tokens))
+    shape, filled = (*numbers.shape, self.max_length), self.lengths[numbers] > 0
+    padded = Tokens(*(np.zeros(shape, x.dtype) for x in self.tokens))
+    steps = np.arange(self.max_length)
+    lengths, ends = (x[numbers[filled], None] for x in (self.lengths, self.ends))
+    places = np.minimum(ends - lengths + steps, ends - 1)
     for into, flat in zip(padded, self.tokens, strict=True):
-      into[inside] = flat[places[inside]]
+      into[filled] = flat[places] * (steps < lengths)
     return padded
 
 

@@ -48,17 +48,22 @@ def as_text(value: Any, number: int, column: str) -> str:
   return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
-def as_person(value: Any, number: int, column: str) -> str:
-  """An identifier. 7, 7.0 and "7" are one person; "007" is another."""
+def as_identifier(value: Any, number: int, column: str) -> str:
+  """7, 7.0 and "7" are one identifier; "007" is another."""
   if isinstance(value, float) and value.is_integer():
     value = int(value)
-  if not (person := as_text(value, number, column)):
+  return unicodedata.normalize("NFC", as_text(value, number, column))
+
+
+def as_person(value: Any, number: int, column: str) -> str:
+  """An identifier that is not empty."""
+  if not (person := as_identifier(value, number, column)):
     raise BadRecord(
       number,
       f"{column!r} is empty, so this record's person is unknown. Fill it in, or remove "
       "the record.",
     )
-  return unicodedata.normalize("NFC", person)
+  return person
 
 
 def as_chat(value: Any, number: int, column: str) -> Chat:
@@ -94,6 +99,5 @@ def _role_and_content(message: dict[str, Any]) -> tuple[str | None, Any]:
   if isinstance(content, list):
     texts: list[Any] = [p.get("text") if isinstance(p, dict) else None for p in content]
     content = "".join(texts) if all(isinstance(t, str) for t in texts) else None
-  return role, None if message.get("tool_calls") or isinstance(
-    content, dict
-  ) else content
+  calls = message.get("tool_calls") or message.get("function_call")
+  return role, None if calls or isinstance(content, dict) else content

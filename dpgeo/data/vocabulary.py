@@ -1,14 +1,18 @@
 """A tokenizer that takes special tokens from templates, and never from records."""
 
 import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 
 from dpgeo import checks
 from dpgeo.data import chat
+
+# What stands before a piece of text in its record.
+After = Literal["nothing", "special", "text"]
 
 
 class Vocabulary:
@@ -32,10 +36,14 @@ class Vocabulary:
     stops: Sequence[int],
     size: int,
   ) -> None:
-    self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
-    self._tokenizer.no_padding()
-    self._tokenizer.no_truncation()
-    self._tokenizer.encode_special_tokens = True  # That is, as ordinary text.
+    source = json.loads(tokenizer.to_str())
+    self._tokenizer = self._joining = _for_records(source)
+    stages = {name: source[name] for name in ("normalizer", "pre_tokenizer")}
+    if (bare := _without_prefix(stages)) != stages:
+      self._joining = _for_records(source | bare)
+    self._prefixed = {"nothing", "special"}
+    if '"prepend_scheme": "first"' in json.dumps(stages):
+      self._prefixed = {"nothing"}
     self._settings, self.size = settings, size
 
     eos = tokenizer.token_to_id(_content(settings.get("eos_token")))
@@ -59,10 +67,16 @@ class Vocabulary:
     parts = self._pattern.split(literal)
     return [self._special[p] if i % 2 else p for i, p in enumerate(parts) if p]
 
-  def encode(self, texts: list[str]) -> list[list[int]]:
-    """The tokens of plain texts."""
-    encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-    return [encoding.ids for encoding in encoded]
+  def encode(self, texts: list[tuple[str, After]]) -> list[list[int]]:
+    """The tokens of plain texts, as parts of a whole."""
+    tokens: list[list[int]] = [[]] * len(texts)
+    for tokenizer, prefixed in ((self._tokenizer, True), (self._joining, False)):
+      own = [i for i, t in enumerate(texts) if (t[1] in self._prefixed) == prefixed]
+      batch = [texts[i][0] for i in own]
+      encoded = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+      for i, encoding in zip(own, encoded, strict=True):
+        tokens[i] = encoding.ids
+    return tokens
 
   def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
     """The text of tokens, by default without the special ones."""
@@ -88,6 +102,26 @@ class Vocabulary:
     return chat.ChatTemplate(
       self.chat_source, named | {"eos_token": self.spell(self.eos)}
     )
+
+
+def _for_records(source: dict[str, Any]) -> tokenizers.Tokenizer:
+  tokenizer = tokenizers.Tokenizer.from_str(json.dumps(source))
+  tokenizer.no_padding()
+  tokenizer.no_truncation()
+  tokenizer.encode_special_tokens = True  # That is, as ordinary text.
+  return tokenizer
+
+
+def _without_prefix(stage: Any) -> Any:
+  """A tokenizer's stages, without the space that SentencePiece puts before a text."""
+  if isinstance(stage, list):
+    return [_without_prefix(part) for part in stage]
+  if not isinstance(stage, dict):
+    return stage
+  off = {"prepend_scheme": "never", "add_prefix_space": False}
+  if stage.get("type") == "Prepend":
+    return {"type": "Sequence", "normalizers": []}
+  return {name: off.get(name, _without_prefix(part)) for name, part in stage.items()}
 
 
 def _content(token: Any) -> str:

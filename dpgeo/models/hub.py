@@ -20,7 +20,13 @@ SIDE_FILES = (
 INDEX = "model.safetensors.index.json"
 
 # The rest of a model's small files, and of a release's.
-_SETTINGS = ("config.json", "adapter_config.json", "dpgeo.json", "prompt_template.json")
+_SETTINGS = (
+  "config.json",
+  "adapter_config.json",
+  "dpgeo.json",
+  "privacy.json",
+  "prompt_template.json",
+)
 _WEIGHTS = ("model*.safetensors", INDEX, "adapter_model.safetensors")
 
 

@@ -17,7 +17,7 @@ _HARMLESS = re.compile(
   | cache_implementation | attn_implementation | output_(attentions|scores)
   | output_past | return_dict.* | id2label | label2id | num_labels | problem_type
   | summary_.* | task_specific_params | finetuning_task | tokenizer_class | prefix
-  | pretraining_tp | n_ctx | n_special | predict_special_tokens
+  | pretraining_tp | n_ctx | n_special | predict_special_tokens | max_sequence_length
   | reorder_and_upcast_attn | output_hidden_states
   | chunk_size_feed_forward | is_decoder | tie_encoder_decoder | torchscript
   | use_bfloat16 | tf_legacy_loss | cross_attention_hidden_size | is_llama_config

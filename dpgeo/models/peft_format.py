@@ -63,6 +63,15 @@ def base_name(folder: Path) -> str | None:
   return str(_read_config(folder).get("base_model_name_or_path") or "")
 
 
+def check_unpinned(folder: Path) -> None:
+  """Refuses an adapter of one revision of its base, where the hub gives the newest."""
+  if (revision := _read_config(folder).get("revision")) not in (None, "main"):
+    raise checks.UsageError(
+      f"{folder} is an adapter for revision {revision!r} of its base. Download that, "
+      "and name its folder with --base (in Python, base=)."
+    )
+
+
 def load_adapters(model: Decoder, family: Family, folder: Path) -> None:
   """Gives `model` the adapters in `folder`."""
   config, tensors = _read_config(folder), weights.Tensors([folder / WEIGHTS])

@@ -89,6 +89,8 @@ def load_pretrained(
   named = peft_format.base_name(folder)
   if named is None and base:
     raise checks.UsageError(f"{name} is a whole model, not an adapter. Give no base.")
+  if named is not None and not base:
+    peft_format.check_unpinned(folder)
   ignored = (*ignore_options, *_stored_options(folder))
   whole = str(name if named is None else base or named)
   try:

@@ -67,7 +67,9 @@ class Tensors:
 def load_weights(model: Decoder, folder: Path, family: Family) -> None:
   """Fills an abstract model from the checkpoint in `folder`."""
   tensors = Tensors(hub.weight_files(folder))
-  for path, weight in nnx.to_flat_state(nnx.state(model)):
+  weights = nnx.to_flat_state(nnx.state(model))
+  # The largest come first, while there is most room for their passing copies.
+  for path, weight in sorted(weights, key=lambda item: -item[1].get_value().size):
     name, wanted = family.tensor_name(path), weight.get_value()
     tensor = family.orient(path, tensors.take(name)) if name in tensors else None
     if tensor is None or tensor.shape != wanted.shape:

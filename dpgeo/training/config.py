@@ -16,7 +16,7 @@ def default_config() -> ConfigDict:
   """The settings that a config file starts from, locked against typos."""
   return ConfigDict(
     {
-      "seed": 0,  # Public: for LoRA's start and the split, never for noise or lots.
+      "seed": 0,  # Public: it draws LoRA's start. Noise and lots never use it.
       "model": {"name": "openai-community/gpt2", "dtype": "auto", "ignore_options": ""},
       "lora": {
         "rank": placeholder(int),  # 0 trains all weights. Unset: 16 for prism, else 0.
@@ -112,6 +112,12 @@ def check_config(config: ConfigDict) -> None:
     if config[name] is not None:
       checks.integer(name, config[name], minimum=minimum)
   checks.choice("model.dtype", config.model.dtype, DTYPES)
+  cap = config.data.max_records_per_person
+  if not config.data.person and cap != default_config().data.max_records_per_person:
+    raise checks.UsageError(
+      f"data.max_records_per_person={cap}, but no column identifies people, so the "
+      "guarantee would be for one record. Name that column in data.person."
+    )
   checks.choice("data.loss", config.data.loss, LOSSES)
   if config.optimizer.learning_rate is None and config.optimizer.name == "dp_sgd":
     raise checks.UsageError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ class RunFolder:
     self.root = Path(root).expanduser()
     self.release = self.root / "release"
     self.private = self.root / "private"
+    self.split = self.private / "split.json"
     self.config = self.root / "config.json"
     self.results = self.root / "results.json"
     self.metrics = self.root / "metrics.jsonl"
@@ -36,14 +38,13 @@ class RunFolder:
 
   def stored_config(self) -> dict[str, Any]:
     """The run's settings, or none if only its release was copied here."""
-    try:
-      return json.loads(self.config.read_text(encoding="utf-8"))
-    except FileNotFoundError:
-      return {}
-    except (OSError, ValueError) as error:
-      raise checks.UsageError(
-        f"{self.config} cannot be read ({error}). Restore it."
-      ) from error
+    return _read(self.config) if self.config.exists() else {}
+
+  def split_secret(self) -> int:
+    """The secret that drew this run's held-out records, or a new one."""
+    if not self.split.exists():
+      return secrets.randbits(128)
+    return int(_read(self.split)["secret"])
 
   def check_no_outputs(self) -> None:
     """Refuses to start a run over files that it cannot make again."""
@@ -89,3 +90,13 @@ class RunFolder:
     """Adds a line of un-noised statistics."""
     with (self.private / "diagnostics.jsonl").open("a", encoding="utf-8") as file:
       file.write(json.dumps(row) + "\n")
+
+
+def _read(path: Path) -> dict[str, Any]:
+  try:
+    return json.loads(path.read_text(encoding="utf-8"))
+  except (OSError, ValueError) as error:
+    raise checks.UsageError(
+      f"{path} cannot be read ({type(error).__name__}). Restore it, or give a new "
+      "--workdir."
+    ) from None

@@ -37,7 +37,7 @@ class Job:
     label: says what the data is.
     outline: the model, without its weights.
     members: the numbers in `train` of each privacy unit's records.
-    held_out_share: the chance with which a unit of the training file was held out.
+    held_out_share: the share of the training file's units that was held out.
   """
 
   config: ConfigDict
@@ -47,15 +47,17 @@ class Job:
   outline: TextModel
   template: Template
   train: Corpus
-  members: Int[np.ndarray, "units *cap"]
+  members: Int[np.ndarray, "units *most"]
   held_out: Corpus | None
   held_out_share: float
 
   @classmethod
-  def prepare(cls, config: ConfigDict, data_dir: str | Path | None) -> Self:
+  def prepare(
+    cls, config: ConfigDict, data_dir: str | Path | None, split_secret: int
+  ) -> Self:
     """Reads and tokenises the records, and tells the user the plan."""
     data = config.data
-    splits = DataSettings.of(data).load(config.seed, data_dir)
+    splits = DataSettings.of(data).load(split_secret, data_dir)
     members = units.members(splits.train, data.max_records_per_person)
     config = defaults.resolve(config, len(members))
     plan = build.plan(config, len(members))
@@ -92,7 +94,7 @@ class Job:
     return tuple(np.unique(padded_length(longest, self.train.max_length)).tolist())
 
   def batch(
-    self, lot: Int[np.ndarray, "rows *cap"], mask: Bool[np.ndarray, " rows"]
+    self, lot: Int[np.ndarray, "rows *most"], mask: Bool[np.ndarray, " rows"]
   ) -> tuple[Tokens, Bool[np.ndarray, " rows"]]:
     """A lot's tokens. People with equally many records share microbatches."""
     counts = np.count_nonzero(lot.reshape(len(lot), -1), axis=1)
@@ -103,14 +105,14 @@ class Job:
     """The contents of privacy.json."""
     report = privacy_report(optimizer_state, privacy_unit=self.unit)
     if self.unit == "person":
-      report["max_records_per_person"] = self.members.shape[1]
+      report["max_records_per_person"] = self.config.data.max_records_per_person
     report["held_out_share"] = self.held_out_share
     report["not_covered"].append("The names of the columns, in the prompt template.")
     if self.held_out_share:
       report["not_covered"].append(
-        f"Each {self.unit} was held out with probability {self.held_out_share:g}, and "
-        "is then neither trained on nor counted in num_examples. The run's held-out "
-        "NLL, which is not part of this release, is an exact statistic of those."
+        "The run's held-out NLL, which is not in this release. It is an exact "
+        f"statistic of a random {100 * self.held_out_share:g}% of the file, drawn by "
+        f"{self.unit}, which was neither trained on nor counted in num_examples."
       )
     return report
 
@@ -147,8 +149,6 @@ class Job:
 
 def _note_blanks(examples: Examples, encoder: Encoder) -> None:
   """An empty completion teaches the model to say nothing."""
-  if examples.template.messages:
-    return
   blank = [i for i, row in enumerate(examples.rows) if encoder.is_blank(row)]
   if blank:
     checks.notify(

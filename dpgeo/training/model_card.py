@@ -40,7 +40,7 @@ def model_card(
 def _table(report: dict[str, Any]) -> str:
   rows = {
     "Privacy unit": report["privacy_unit"],
-    "Most records of one person": report.get("max_records_per_person"),
+    "Cap on a person's records": report.get("max_records_per_person"),
     "Units trained on": report["num_examples"],
     "Expected Poisson lot": report["lot_size"],
     "Steps": report["steps"],

@@ -24,8 +24,8 @@ _SHOWN = 3
 def dry_run(config: ConfigDict, *, data_dir: str | Path | None = None) -> None:
   """Prints the plan, the first records as the model will see them, and the memory."""
   check_config(config)
-  job = Job.prepare(config, data_dir)
-  print(f"\nThe first records, cut to {job.train.max_length} tokens. They are private.")
+  job = Job.prepare(config, data_dir, split_secret=config.seed)
+  print(f"\nThe first records (private), cut to {job.train.max_length} tokens:")
   for number in range(1, min(_SHOWN, len(job.train)) + 1):
     print(f"\nRecord {number}: {job.train.lengths[number]} tokens")
     print(_show(job, number))
@@ -57,6 +57,7 @@ def _memory(job: Job) -> str:
   parts = {
     "frozen weights": _bytes(base),
     "trained weights and optimizer": _bytes(state),
+    "a lot's tokens": _bytes(batch),
     f"a microbatch of {size} × {longest[0]} tokens": working.temp_size_in_bytes,
   }
   needed, available = sum(parts.values()), _available()

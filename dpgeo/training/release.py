@@ -42,6 +42,8 @@ def merge(model: TextModel, output: Path) -> None:
       f"{model.pretrained.name} is already a whole model. Load it as it is."
     )
   report = hub.read_json(adapter / REPORT, optional=True)
+  if not report:
+    checks.notify(f"{adapter} has no {REPORT}, so the model will state no guarantee.")
   try:
     output.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".merging-", dir=output.parent))

@@ -40,7 +40,8 @@ def train(
   if folder.finished():
     return _finished_results(config, folder)
 
-  job = Job.prepare(config, data_dir)
+  split_secret = folder.split_secret()
+  job = Job.prepare(config, data_dir, split_secret)
   pretrained = build.model(job.config)
   state, base = initial_state(pretrained.model, job.tx)
   notes = identity.identify(job, pretrained.folder)
@@ -52,7 +53,7 @@ def train(
   ):
     step = make_step(job.tx, config.train.microbatch_size, job.lengths())
     loop = Loop(job, step, base, folder, checkpoints, notes)
-    state = loop.run(_begin(loop, state, config))
+    state = loop.run(_begin(loop, state, config, split_secret))
 
     if not folder.release.exists():
       model = base.merge(state.params, state.lora_start)
@@ -69,7 +70,9 @@ def train(
   return results
 
 
-def _begin(loop: Loop, state: RunState, config: ConfigDict) -> RunState:
+def _begin(
+  loop: Loop, state: RunState, config: ConfigDict, split_secret: int
+) -> RunState:
   """The newest checkpoint's state, or else `state`, once its secrets are stored."""
   if stored := loop.checkpoints.notes():
     identity.check_resumable(stored, loop.notes, loop.folder.root)
@@ -78,6 +81,7 @@ def _begin(loop: Loop, state: RunState, config: ConfigDict) -> RunState:
     say(f"Resuming after step {spent(state.optimizer).steps}.")
   else:
     loop.folder.check_no_outputs()
+    files.write_json(loop.folder.split, {"secret": str(split_secret)})
     loop.evaluate(state)
     loop.save(state)
   files.write_json(loop.folder.config, to_json(config))

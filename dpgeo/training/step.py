@@ -73,7 +73,7 @@ def _stack(factors: nnx.State) -> Tree:
 def _unstack(stacked: Tree) -> nnx.State:
   leaves, structure = jax.tree.flatten(stacked)
   layers = zip(*map(jnp.unstack, leaves), strict=True)
-  blocks = [structure.unflatten(map(nnx.LoRAParam, layer)) for layer in layers]
+  blocks = [jax.tree.unflatten(structure, map(nnx.LoRAParam, x)) for x in layers]
   return nnx.State({"blocks": dict(enumerate(blocks))})
 
 

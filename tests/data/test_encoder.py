@@ -137,6 +137,55 @@ def test_padded_lengths():
   assert padded_length(np.array([1, 100]), 100).tolist() == [100, 100]
 
 
+@pytest.mark.parametrize("scheme", ["first", "always", "normalizer"])
+def test_sentencepiece_gives_the_tokens_of_the_whole_text(tmp_path, scheme):
+  tokenizer = tokenizers.SentencePieceBPETokenizer()
+  words = ["[INST] [/INST] Answer: hello world"] * 9
+  tokenizer.train_from_iterator(
+    words,
+    special_tokens=["<s>", "</s>"],
+    initial_alphabet=["\n", "a"],
+    show_progress=False,
+  )
+  tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
+  if scheme == "normalizer":  # As Llama 2 was published.
+    stages = tokenizers.normalizers
+    tokenizer.normalizer = stages.Sequence(
+      [stages.Prepend("▁"), stages.Replace(" ", "▁")]
+    )
+    tokenizer.pre_tokenizer = None
+  else:
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme)
+  llama2 = "<s>[INST] {{ messages[0].content }} [/INST]{% if messages[1] %}"
+  llama2 += " {{ messages[1].content }} </s>{% endif %}"
+  vocabulary = Vocabulary(tokenizer, {"chat_template": llama2}, [1], 1000)
+  pair = {"prompt": "hello", "completion": "world"}
+  for record, template, prompt, answer in (
+    (pair, None, "hello\n", "world</s>"),
+    (pair, ("{prompt} Answer: ", "completion", ""), "hello Answer:", " world</s>"),
+    (
+      {"messages": chat("hello", "world")},
+      None,
+      "<s>[INST] hello [/INST]",
+      " world </s>",
+    ),
+  ):
+    path = write_lines(tmp_path / "a.jsonl", [record])
+    examples = read_examples(path, template and Template.from_settings(*template))
+    encoder = Encoder(examples.template, vocabulary)
+    ids, is_target = encoder.corpus(examples, 99, "completion").tokens
+    assert ids.tolist() == tokenizer.encode(prompt + answer).ids
+    assert encoder.prompts(examples, 99) == [tokenizer.encode(prompt).ids]
+    assert ids[~is_target].tolist() == tokenizer.encode(prompt).ids
+
+
+def test_what_a_layout_would_leave_out_is_named(encode):
+  with pytest.warns(dpgeo.checks.Notice, match="'context' is not used"):
+    encode([{"instruction": "a", "context": "b", "output": "c"}])
+  with pytest.raises(dpgeo.UsageError, match=r"line 1: .*<think> block"):
+    encode([{"messages": chat("a", "<think></think>")}], chat_template="</think>")
+
+
 @pytest.mark.hub
 def test_a_real_chat_template_gives_transformers_tokens(tmp_path):
   transformers = pytest.importorskip("transformers")
@@ -186,6 +235,7 @@ PAIR = {"prompt": "SECRET", "completion": "b"}
     ([PAIR, {"text": "SECRET"}], "line 2: .*unlike those before"),
     ([PAIR, {"prompt": "SECRET", "completon": ""}], "line 2: .*mean 'completon'"),
     ([PAIR, PAIR | {"completion": ["SECRET"]}], "line 2: 'completion' holds a list"),
+    ([{"messages": [chat("")[0] | {"function_call": "SECRET"}]}], "line 1: message 1"),
     ([{"messages": "SECRET"}], "line 1: 'messages' is not a list"),
     ([{"messages": chat("SECRET", first=("SECRET",))}], "line 1: message 1"),
     ([{"messages": chat("SECRET", None)}], "line 1: message 2"),

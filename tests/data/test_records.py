@@ -83,14 +83,14 @@ SPELLINGS = {
   "a.csv.bz2": bz2.compress(CSV.encode()),
   "a.jsonl.xz": lzma.compress(LINES.encode()),
   "a.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
-  "a.zip": zipped(notes=CSV),
+  "export_2026.03.01.zip": zipped(notes=CSV),
 }
 NOTICED = {
   "western.csv": (CSV.encode("cp1252"), "read as Windows-1252"),
   "western.jsonl": (LINES.encode("cp1252"), "read as Windows-1252"),
   "title.csv": ("Notes, March 2026\n\n" + CSV, "header is line 3"),
   "title-cells.csv": ('"Notes";\n;\n' + table(delimiter=";"), "header is line 3"),
-  "joined.csv": (CSV.replace("\nNA", "\n\ufeffPrompt,completion\nNA"), "1 rows that"),
+  "joined.csv": (CSV.replace("\nNA", '\n\ufeff"Prompt",completion\nNA'), "1 rows that"),
 }
 
 
@@ -119,6 +119,30 @@ def test_no_record_decides_the_delimiter(tmp_path):
   assert found == [{"text": "a;b"}, {"text": "c;d"}]
 
 
+def test_neither_a_value_nor_a_title_is_taken_for_the_header(tmp_path):
+  found = read(tmp_path, "a.csv", "id,channel\n1,email\n2,text\n3,phone\n")
+  assert [record["channel"] for record in found] == ["email", "text", "phone"]
+  with pytest.warns(Notice, match="header is line 2"):
+    assert read(tmp_path, "a.csv", "Text\nid;text\n1;a\n") == [{"id": "1", "text": "a"}]
+
+
+def test_stray_quotation_marks_that_join_records_get_a_warning(tmp_path):
+  with pytest.warns(Notice, match="look like rows, the first at line 2"):
+    read(tmp_path, "a.csv", 'id,text\nA,"I feel awful\nB,fine\nC,5 feet 2"\nD,fine\n')
+
+
+def test_numbers_and_times_keep_their_spelling(tmp_path):
+  columns = {
+    "dose": pyarrow.array([37.2], pyarrow.float32()),
+    "at": pyarrow.array([123456789], pyarrow.timestamp("ns")),
+  }
+  pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+  (record,) = read_records(tmp_path / "a.parquet")
+  assert record == {"dose": 37.2, "at": "1970-01-01 00:00:00.123456789"}
+  (record,) = read(tmp_path, "a.json", '{"dose": 1.10}')
+  assert (record["dose"], str(record["dose"])) == (1.1, "1.10")
+
+
 def test_quotation_marks_in_a_tsv_without_quoting_are_text(tmp_path):
   found = read(tmp_path, "a.tsv", 'a\tb\n"Hi," she said\t5 feet 2"\n')
   assert found == [{"a": '"Hi," she said', "b": '5 feet 2"'}]
@@ -138,6 +162,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path):
 TEXTS = st.text('ab é\n\t,;|"{}[]\\', max_size=12).map(lambda text: f"x{text}")
 
 
+@pytest.mark.filterwarnings("ignore::dpgeo.checks.Notice")
 @given(st.lists(st.fixed_dictionaries({"text": TEXTS, "id": TEXTS}), min_size=1))
 def test_what_the_standard_writers_write_is_read_back(tmp_path_factory, records):
   folder = tmp_path_factory.getbasetemp()
@@ -172,6 +197,8 @@ def nested(depth):
 
 BROKEN = [
   ("a.csv", "a,b\n1,2\nSECRET,2,3\n", "line 3: 3 values under 2"),
+  ("a.csv", "a,b,c\nSECRET, too,2,\n", "line 2: 4 values under 3"),
+  ("a.csv", "a,b\n1,2\nb,a\nSECRET,1\n", "line 3: .*another order"),
   ("a.csv", "a,b,\n1,SECRET, too\n", "line 2: 3 values under 2"),
   ("a.csv", 'sep=,\na,b\n"1\n",2\nSECRET\n', "line 5: 1 values under 2"),
   ("a.csv", 'a,b\n1,"SECRET\n3,4\n', "line 2: a quotation mark"),
@@ -179,7 +206,7 @@ BROKEN = [
   ("a.csv", "a, A\nSECRET,2\n", "line 1: .*same name"),
   ("a.csv", "a\né\n".encode() + b"SECRET \xe9", "line 2 is UTF-8, but line 3 is"),
   ("a.csv", b"\xef\xbb\xbfa\nSECRET \xe9", "line 2: this is not utf-8"),
-  ("a.csv", b"abcd\nSECRET\0", "line 2: this is not"),
+  ("a.csv", b"abcd\nSECRET\0", "line 2: a NUL"),
   ("a.csv", "a,b\n", "no records"),
   ("a.csv", "", "no records"),
   ("a.csv", zipped(a="SECRET", b="SECRET"), "workbook"),

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from dpgeo.configs import finetune
-from dpgeo.data import clinic, units
-from dpgeo.data.examples import read_examples
+from dpgeo.data import clinic
 from dpgeo.data.templates import Template
 from dpgeo.experiments import cli
 from dpgeo.training import defaults
@@ -63,7 +62,7 @@ def test_the_defaults_learn_and_the_report_accounts_for_the_split(run, notes):
   assert results["eval_nll"] < 0.9 * results["eval_nll_before"]
   scores = json.loads(dpgeo("evaluate", f"--workdir={run}")[0])
   assert scores["eval_nll"] == pytest.approx(results["eval_nll"], abs=1e-4)
-  assert report["num_examples"] == 400 - scores["records"] < 400
+  assert report["num_examples"] == 400 - scores["records"] == 380
   assert (report["privacy_unit"], report["held_out_share"]) == ("record", 0.05)
   numbers = (
     report[k] for k in ("noise_multiplier", "lot_size", "steps", "num_examples")
@@ -71,7 +70,15 @@ def test_the_defaults_learn_and_the_report_accounts_for_the_split(run, notes):
   assert 7.92 <= make_plan(*numbers).epsilon() == report["epsilon"] <= 8
   assert report["guarantee"] in (run / "release/README.md").read_text(encoding="utf-8")
   released = b"".join(contents(run / "release").values())
-  assert not any(x in released for x in (b"notes.csv", b"P-1", b"eval_nll"))
+  secret = read_json(run / "private/split.json")["secret"].encode()
+  assert not any(x in released for x in (b"notes.csv", b"P-1", b"eval_nll", secret))
+
+
+def test_a_resumed_run_holds_out_the_same_records(run, tiny_gpt2, notes, tmp_path):
+  copy = shutil.copytree(run, tmp_path / "run")
+  (copy / "results.json").unlink()
+  train(tiny_gpt2, notes, f"--workdir={copy}", **{"lora.alpha": 24})
+  assert read_json(copy / "results.json") == read_json(run / "results.json")
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -122,8 +129,7 @@ def test_people_are_sampled_and_reported(tiny_gpt2, notes, tmp_path):
   }
   out, err = train(tiny_gpt2, notes, f"--workdir={tmp_path}", **settings)
   report = read_json(tmp_path / "release/privacy.json")
-  trained = units.hold_out(read_examples(notes, person="patient"), 0.05, 0)[0]
-  assert report["num_examples"] == len(trained) // 2 < 200
+  assert report["num_examples"] == 190
   assert (report["privacy_unit"], report["max_records_per_person"]) == ("person", 3)
   assert "one person with all their records" in report["guarantee"]
   assert report["guarantee"] in out
@@ -201,6 +207,15 @@ def test_the_defaults_make_a_sound_plan_at_any_size(n):
       "model's context 128",
     ),
     (["evaluate", "--model={run}/release"], "no held-out records"),
+    (
+      [
+        "train",
+        "--config=quickstart",
+        "--config.data.max_records_per_person=2",
+        "--dry_run",
+      ],
+      "Name that column in data.person",
+    ),
     (["merge", "--workdir={run}", "--output={run}/release"], "exists"),
     (["train", "--config=finetune", "--dry_run"], "--config.data.train=notes.csv"),
     (

@@ -71,6 +71,16 @@ def _holds_a_table(record: Record) -> bool:
   return any(map(is_rows, values)) or (bool(values) and all(map(is_column, values)))
 
 
+class _Decimal(float):
+  """A number that is spelt as it was written: 1.10 is not 1.1 to a reader."""
+
+  def __init__(self, text: str) -> None:
+    self._text = text
+
+  def __str__(self) -> str:
+    return self._text
+
+
 class _RepeatedKey(Exception):
   """json would keep the last value, and lose the others."""
 
@@ -86,7 +96,9 @@ class _Scanner:
 
   def __init__(self, parts: Iterator[str]) -> None:
     self._parts, self._text, self._at, self.line = parts, "", 0, 1
-    self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    self._decoder = json.JSONDecoder(
+      object_pairs_hook=_without_repeats, parse_float=_Decimal
+    )
 
   def peek(self) -> str:
     """The next character that is not blank, or "" at the end."""

@@ -2,6 +2,7 @@
 
 import itertools
 from pathlib import Path
+from typing import Any
 
 import pyarrow.parquet
 
@@ -24,17 +25,32 @@ def read(path: Path) -> Numbered:
     if len(set(names := table.schema_arrow.names)) < len(names):
       raise BadRecord(1, SAME_NAME)
     _check_sizes(table.metadata)
-    batches = (batch.to_pylist() for batch in table.iter_batches(batch_size=256))
+    batches = map(_rows, table.iter_batches(batch_size=256))
     number = 0
     try:
       for number, values in enumerate(itertools.chain.from_iterable(batches), 1):
         record = make_record(number, values)
         check_limits(number, record)
         yield number, record
-    except (UnicodeError, OverflowError):
+    except BadRecord:
+      raise
+    except (ValueError, OverflowError):  # Their messages may quote the value.
       raise BadRecord(
-        number + 1, "a value here or soon after is damaged. Export the file again."
+        number + 1,
+        "a value here or soon after is damaged, or of a type that Python lacks. Export "
+        "only the columns that you need.",
       ) from None
+
+
+def _rows(batch: pyarrow.RecordBatch) -> list[dict[str, Any]]:
+  columns = []
+  for column in batch.columns:
+    if getattr(column.type, "unit", "") == "ns":  # Finer than Python's times.
+      column = column.cast(pyarrow.string())
+    elif column.type == pyarrow.float32():  # 37.2, not 37.20000076293945.
+      column = column.cast(pyarrow.string()).cast(pyarrow.float64())
+    columns.append(column)
+  return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist()
 
 
 def _whole(file: pyarrow.NativeFile) -> pyarrow.BufferReader:

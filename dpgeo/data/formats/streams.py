@@ -49,7 +49,7 @@ def format_suffix(path: Path) -> str:
   """The suffix that names the format: ".csv" for notes.CSV.gz, or for a ZIP of it."""
   if path.suffix.lower() in _COMPRESSED:
     inner = path.with_suffix("")
-    if not inner.suffix and zipfile.is_zipfile(path):
+    if path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
       inner = Path(_only_member(path))
     path = inner
   return path.suffix.lower()
@@ -106,7 +106,11 @@ def lines(path: Path, encoding: str, longest: int) -> Iterator[str]:
     try:
       while line := text.readline(longest):
         if "\0" in line:
-          raise UnicodeError
+          raise BadRecord(
+            number,
+            "a NUL character is here, so this is not plain text. Remove it, or export "
+            "the file again as UTF-8.",
+          )
         if not line.isascii():
           line, found = _decoded(line, fallback=not known)
           first_lines.setdefault(found, number)

@@ -43,33 +43,63 @@ def read(path: Path, encoding: str, headers: Collection[Collection[str]]) -> Num
     checks.notify(f"{path}: the header is line {at + 1}. What is above it was skipped.")
 
   rows = _rows(itertools.chain(top[at:], lines), at + 1, delimiter)
+  yield from _records(rows, delimiter, path)
+
+
+def _records(
+  rows: Iterator[tuple[int, list[str]]], delimiter: str, path: Path
+) -> Numbered:
   number, header = next(rows, (1, []))
   names = [column_key(name) for name in header]
   while names and not names[-1]:
     names.pop()
-  if len({*names} - {""}) < len(names) - names.count(""):
+  named, longest = {*names} - {""}, max(map(len, header), default=0) + 20
+  if len(named) < len(names) - names.count(""):
     raise BadRecord(number, SAME_NAME)
-  repeats = 0
+
+  repeats, swallowing = 0, []
   for number, row in rows:
-    if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
+    spilt = any(cell.strip() for cell in row[len(names) :])
+    if spilt or not len(names) <= len(row) <= len(header):
       raise BadRecord(
         number,
         f"{len(row)} values under {len(names)} column names. Give each row every "
         "column, delete totals and footers, and put quotes around values that hold a "
         "delimiter or a line break.",
       )
-    if len(names) > 1 and all(map(_is_named, row, names)):  # Files that were joined.
-      repeats += 1
-      continue
+    if len(named) > 1 and max(map(len, row)) < longest:
+      keys = [column_key.__wrapped__(cell) for cell in row[: len(names)]]  # Uncached.
+      if keys == names:  # Files that were joined.
+        repeats += 1
+        continue
+      if {*keys} - {""} == named:
+        raise BadRecord(
+          number,
+          "the header is repeated in another order. Give the files that were joined "
+          "here the same order of columns.",
+        )
+    if any(_holds_rows(cell, delimiter, len(header)) for cell in row if "\n" in cell):
+      swallowing.append(number)
     record = Record(zip(names, row, strict=False))
     record.pop("", None)  # An index, as pandas writes it.
     yield number, record
+
   if repeats:
     checks.notify(f"{path}: {repeats:,} rows that repeat the header were skipped.")
+  if swallowing:
+    checks.notify(
+      f"Warning: in {path}, {len(swallowing):,} quoted values have lines that look "
+      f"like rows, the first at line {swallowing[0]}. Check there that a stray "
+      "quotation mark has not joined several records, or people, into one."
+    )
 
 
-def _is_named(cell: str, name: str) -> bool:
-  return len(cell) < len(name) + 20 and column_key.__wrapped__(cell) == name
+def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
+  """Whether each later line has a row's delimiters, the first with no space after."""
+  _, *lines, last = cell.split("\n")
+  tight = re.compile(rf"[^{re.escape(delimiter)}]*{re.escape(delimiter)}(?! )")
+  whole = all(line.count(delimiter) >= width - 1 for line in lines)
+  return width > 1 and whole and bool(tight.match(lines[0] if lines else last))
 
 
 def _top(lines: Iterator[str]) -> list[str]:
@@ -93,9 +123,19 @@ def _find_header(
     for delimiter, cells in _splits(line, delimiters)
     if cells
   ]
-  for at, delimiter, cells in candidates:
-    if any(cells.issuperset(header) for header in headers):
-      return at, delimiter
+  matches = [
+    (at, delimiter, cells)
+    for at, delimiter, cells in candidates
+    for header in headers
+    if cells.issuperset(header)
+    # One name can also be a value, in a row below a header that is as wide.
+    if len(header) > 1
+    or not any(
+      a < at and d == delimiter and len(c) >= len(cells) for a, d, c in candidates
+    )
+  ]
+  if matches:  # A lone name above a row that has it among others is a title.
+    return min(matches, key=lambda match: len(match[2]) == 1)[:2]
   # With no names to go by, a title is a lone cell above two rows of several.
   wide = [(at, delimiter) for at, delimiter, cells in candidates if len(cells) > 1]
   for at, delimiter in wide[:1]:
@@ -126,6 +166,8 @@ def _rows(
   def feed() -> Iterator[str]:
     nonlocal size
     for line in lines:
+      if not size:
+        line = line.removeprefix("\ufeff")  # Where files were joined.
       if not size and delimiter == "\t" and _UNQUOTED.search(line):
         cells = line.rstrip("\n").replace('"', '""').split("\t")
         line = "\t".join(f'"{cell}"' for cell in cells)
