@@ -34,7 +34,7 @@ def test_noise_is_gaussian_at_sigma_times_the_whole_bound(clipping):
   )
   noise = flat(first_update(tx, PARAMS, EMPTY))
   assert noise.std() == pytest.approx(1.5 * 2 / 4, rel=0.01)
-  assert stats.kstest(noise, "norm", (0, 0.75)).pvalue > 0.01
+  assert stats.kstest(noise, stats.norm(0, 0.75).cdf).pvalue > 0.01
 
 
 def test_noise_is_new_for_each_step_and_leaf_and_an_empty_lot_counts():
