@@ -1,6 +1,5 @@
 """Lays each example out and turns it into tokens, alone and by public settings."""
 
-import array
 import dataclasses
 import functools
 import itertools
@@ -14,7 +13,7 @@ from dpgeo.data import records, templates
 from dpgeo.data.examples import Examples, Row
 from dpgeo.data.formats.record import BadRecord
 from dpgeo.data.templates import Template
-from dpgeo.data.tokens import Corpus, Tokens
+from dpgeo.data.tokens import Corpus, Tokens, pack, unpack
 from dpgeo.data.vocabulary import After, Vocabulary
 
 LOSSES = ("completion", "all")
@@ -41,26 +40,26 @@ class Encoder:
   def corpus(self, examples: Examples, max_length: int, loss: str) -> Corpus:
     """The examples, each cut on the right to `max_length` tokens."""
     checks.choice("data.loss", loss, LOSSES)
-    ids, is_target, ends, truncated = array.array("i"), bytearray(), [0], 0
+    ids, is_target, ends, truncated = bytearray(), bytearray(), [0], 0
     for pieces in self._encoded(examples, max_length, ask=False):
-      tokens, flags = [], bytearray()
+      tokens, flags = b"", bytearray()
       for part, target in pieces:
         tokens += part
-        flags += (b"\1" if target or loss == "all" else b"\0") * len(part)
+        flags += (b"\1" if target or loss == "all" else b"\0") * (len(part) // 4)
       truncated += flags.rfind(1) >= max_length
       flags[:1] = b"\0"  # Nothing predicts the first token.
       length = flags.rfind(1, 0, max_length) + 1
-      ids.extend(tokens[:length])
+      ids += tokens[: 4 * length]
       is_target += flags[:length]
-      ends.append(len(ids))
-    flat = Tokens(np.frombuffer(ids, np.int32), np.frombuffer(is_target, bool))
+      ends.append(len(is_target))
+    flat = Tokens(unpack(ids), np.frombuffer(is_target, bool))
     self._check_range(flat.ids.max(initial=0))
     return Corpus(flat, np.array(ends), max_length, truncated)
 
   def prompts(self, examples: Examples, max_length: int) -> list[list[int]]:
     """Each example up to its completion, or without a prompt, as a text to continue."""
     prompts = [
-      [token for part, _ in pieces for token in part]
+      unpack(b"".join(part for part, _ in pieces)).tolist()
       for pieces in self._encoded(examples, max_length, ask=True)
     ]
     self._check_range(max(itertools.chain([0], *prompts)))
@@ -94,9 +93,10 @@ class Encoder:
 
   def _encoded(
     self, examples: Examples, max_length: int, ask: bool
-  ) -> Iterator[list[tuple[list[int], bool]]]:
-    """For each example, the tokens of each piece, and whether they are targets."""
+  ) -> Iterator[list[tuple[bytes, bool]]]:
+    """For each example, each piece's packed tokens, and whether they are targets."""
     layout, most = functools.cache(self._layout), _LONGEST_TOKEN * max_length
+    token = functools.cache(lambda special: pack([special]))
     for start in range(0, len(examples), _CHUNK):
       layouts, texts = [], []
       for i, row in enumerate(examples.rows[start : start + _CHUNK], start):
@@ -115,7 +115,9 @@ class Encoder:
         ]
       encoded = iter(self.vocabulary.encode(texts))
       for pieces in layouts:
-        yield [(next(encoded) if isinstance(c, str) else [c], t) for c, t, _ in pieces]
+        yield [
+          (next(encoded) if isinstance(c, str) else token(c), t) for c, t, _ in pieces
+        ]
 
   def _shape(self, row: Row) -> tuple[tuple[str, ...] | bool, Row]:
     """What a row's layout depends on, and its texts."""

@@ -1,13 +1,25 @@
 """Records as tokens: stored end to end, and padded only when a lot is drawn."""
 
+import array
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 _SHORTEST, _MOST_LENGTHS = 64, 4
+
+
+def pack(ids: Iterable[int]) -> bytes:
+  """Tokens as int32, which join several times faster than lists do."""
+  return array.array("i", ids).tobytes()
+
+
+def unpack(packed: bytes | bytearray) -> Int[np.ndarray, " T"]:
+  """The inverse of `pack`."""
+  return np.frombuffer(packed, np.int32)
 
 
 class Tokens(NamedTuple):

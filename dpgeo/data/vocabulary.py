@@ -68,9 +68,9 @@ class Vocabulary:
     parts = self._pattern.split(literal)
     return [self._special[p] if i % 2 else p for i, p in enumerate(parts) if p]
 
-  def encode(self, texts: list[tuple[str, After]]) -> list[list[int]]:
-    """The tokens of plain texts, as parts of a whole."""
-    tokens: list[list[int]] = [[]] * len(texts)
+  def encode(self, texts: list[tuple[str, After]]) -> list[bytes]:
+    """The packed tokens of plain texts, as parts of a whole."""
+    tokens = [b""] * len(texts)
     for encode, prefixed in ((self._opening, True), (self._joining, False)):
       own = [i for i, t in enumerate(texts) if (t[1] in self._prefixed) == prefixed]
       for i, ids in zip(own, encode([texts[i][0] for i in own]), strict=True):

@@ -1,13 +1,14 @@
 """Tokenises each distinct word once, where that gives the tokens of the whole text."""
 
-import itertools
 import re
 from collections.abc import Callable
 from typing import Any
 
 import tokenizers
 
-Encode = Callable[[list[str]], list[list[int]]]
+from dpgeo.data.tokens import pack
+
+Encode = Callable[[list[str]], list[bytes]]
 
 # A word ends only where a space follows something other than white space.
 _WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")
@@ -22,19 +23,20 @@ _PATTERNS = {
 
 
 def encoder(tokenizer: tokenizers.Tokenizer, source: dict[str, Any]) -> Encode:
-  """Encodes texts with `tokenizer`, whose JSON is `source`."""
-  known: dict[str, list[int]] = {}
+  """Turns texts into packed tokens with `tokenizer`, whose JSON is `source`."""
+  known: dict[str, bytes] = {}
 
-  def whole(texts: list[str]) -> list[list[int]]:
-    return [e.ids for e in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+  def whole(texts: list[str]) -> list[bytes]:
+    encoded = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    return [pack(encoding.ids) for encoding in encoded]
 
-  def by_words(texts: list[str]) -> list[list[int]]:
+  def by_words(texts: list[str]) -> list[bytes]:
     if len(known) > _MOST_WORDS:
       known.clear()
     split = list(map(_WORD.findall, texts))
     new = list(set().union(*split).difference(known))
     known.update(zip(new, whole(new), strict=True))
-    return [list(itertools.chain(*map(known.__getitem__, words))) for words in split]
+    return [b"".join(map(known.__getitem__, words)) for words in split]
 
   return by_words if splits_at_spaces(source) else whole
 

@@ -6,14 +6,11 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dpgeo.privacy.plan import PrivacyPlan
-from dpgeo.privacy.report import describe
 
-
-def draw_curves(path: Path, history: list[dict[str, Any]], plan: PrivacyPlan) -> None:
+def draw_curves(path: Path, history: list[dict[str, Any]], guarantee: str) -> None:
   """Writes a PNG with one panel for each."""
   figure = Figure(figsize=(9, 3.4), layout="constrained")
-  figure.suptitle(describe(plan), fontsize="medium")
+  figure.suptitle(guarantee, fontsize="medium")
   panels = {"eval_nll": "held-out NLL (nats per target token)", "epsilon": "ε spent"}
   for axes, (name, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
     rows = [row for row in history if isinstance(row.get(name), float)]

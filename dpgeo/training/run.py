@@ -64,8 +64,8 @@ def train(
           job.report(state.optimizer),
           release,
         )
-    draw_curves(folder.curves, notes["history"], spent(state.optimizer).plan)
     results = _results(job, state, notes["history"])
+    draw_curves(folder.curves, notes["history"], results["guarantee"])
     files.write_json(folder.results, results)
   return results
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers as pre
 
 from dpgeo.data import words
+from dpgeo.data.tokens import pack
 
 PARTS = [*"aé1.'\n\r\t\xa0\x1c\u0301中", " ", " ", "  ", "'s", "12", "<t>"]
 TEXTS = st.lists(st.sampled_from(PARTS), max_size=20).map("".join)
@@ -45,7 +46,7 @@ def test_words_give_the_tokens_of_the_whole(name, monkeypatch):
   @settings(max_examples=300)
   @given(st.lists(TEXTS, max_size=4))
   def check(texts):
-    assert encode(texts) == [tokenizer.encode(text).ids for text in texts]
+    assert encode(texts) == [pack(tokenizer.encode(text).ids) for text in texts]
 
   check()
 
