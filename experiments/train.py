@@ -19,19 +19,20 @@ from .config_flag import parse_with_config
 
 
 def main(arguments: list[str]) -> None:
-  values = flags.FlagValues()
-  flags.DEFINE_string("workdir", None, "the run's folder.", flag_values=values)
-  flags.DEFINE_string(
-    "data_dir",
-    os.environ.get("DPGEO_DATA_DIR"),
-    "a folder of benchmark files; by default $DPGEO_DATA_DIR, or else a download.",
-    flag_values=values,
-  )
-  flags.DEFINE_bool(
-    "dry_run",
-    False,
-    "show the first records, the plan and the memory needed, and train nothing.",
-    flag_values=values,
+  values = command.define(
+    (flags.DEFINE_string, "workdir", None, "the run's folder."),
+    (
+      flags.DEFINE_string,
+      "data_dir",
+      os.environ.get("DPGEO_DATA_DIR"),
+      "a folder of benchmark files; by default $DPGEO_DATA_DIR, or else a download.",
+    ),
+    (
+      flags.DEFINE_bool,
+      "dry_run",
+      False,
+      "show the first records, the plan and the memory needed, and train nothing.",
+    ),
   )
   config = parse_with_config(values, arguments, __doc__)
   if values.dry_run:

@@ -15,7 +15,7 @@ from dpgeo.data.templates import Template
 from dpgeo.data.tokens import Corpus
 from dpgeo.data.vocabulary import Vocabulary
 from dpgeo.models import decoding, hub
-from dpgeo.models.pretrained import Pretrained, default_dtype, load_pretrained
+from dpgeo.models.pretrained import Pretrained, load_pretrained, named_dtype
 
 DTYPES = ("auto", "float32", "bfloat16")
 USUAL_MAX_LENGTH = 512
@@ -50,7 +50,7 @@ class TextModel:
   ) -> Self:
     """A release, or any other model, for inference."""
     checks.choice("dtype", dtype, DTYPES)
-    held = default_dtype() if dtype == "auto" else dtype
+    held = named_dtype(dtype)
     return cls.of(
       load_pretrained(
         name, dtype=held, weight_dtype=held, base=base, ignore_options=ignore_options

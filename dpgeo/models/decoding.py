@@ -135,7 +135,7 @@ def _decode(
       )
       cache = jax.tree.map(lambda a: a[parents], cache)
     else:
-      search, (_, tokens) = search.advance(
+      search, tokens = search.advance(
         logits, step, limits, temperature=d.temperature, top_k=d.top_k, top_p=d.top_p
       )
     x, cache = jax.vmap(model.read, (0, None, 0))(tokens[:, None], length + step, cache)

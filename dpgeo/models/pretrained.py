@@ -150,5 +150,10 @@ def default_dtype() -> DTypeLike:
   return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
 
 
+def named_dtype(name: str) -> DTypeLike:
+  """The type that a setting names, where "auto" is `default_dtype`."""
+  return default_dtype() if name == "auto" else jnp.dtype(name)
+
+
 def _stored_options(folder: Path) -> list[str]:
   return hub.read_json(folder / OPTIONS_FILE, optional=True).get("ignore_options", [])

@@ -1,7 +1,7 @@
 """How the next token is chosen. Each search is written for one prompt.
 
 A search keeps `beams` hypotheses. `advance` takes the logits that follow each, and
-returns its new state, and for each new hypothesis its parent and its last token.
+returns its new state, and each hypothesis's last token; `Beams` also gives its parent.
 """
 
 from typing import NamedTuple, Self
@@ -45,7 +45,7 @@ class Sampling(NamedTuple):
     temperature: float,
     top_k: int,
     top_p: float,
-  ) -> tuple[Self, _Choice]:
+  ) -> tuple[Self, Int[Array, " 1"]]:
     if temperature:
       scores = _head_of(logits[0] / temperature, top_k, top_p)
       token = jax.random.categorical(jax.random.fold_in(self.key, step), scores)
@@ -57,7 +57,7 @@ class Sampling(NamedTuple):
       length=self.length + ~self.done,
       done=self.done | limits.end(token, step + 1),
     )
-    return state, (jnp.zeros(1, jnp.int32), token[None])
+    return state, token[None]
 
 
 def _head_of(logits: Float[Array, " vocab"], k: int, p: float) -> Array:

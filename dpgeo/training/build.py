@@ -92,8 +92,7 @@ def adapt(config: ConfigDict, model: Decoder) -> None:
 
 
 def _loading(config: ConfigDict) -> dict[str, Any]:
-  named = config.model.dtype
-  dtype = pretrained.default_dtype() if named == "auto" else jnp.dtype(named)
+  dtype = pretrained.named_dtype(config.model.dtype)
   return {
     "dtype": dtype,
     "weight_dtype": dtype if lora_rank(config) else jnp.float32,
