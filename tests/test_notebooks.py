@@ -14,8 +14,6 @@ from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 NAMES = ["gauge", "muon_bias", "own_loop", "quickstart"]
-  "%reset -f\n%config InlineBackend.print_figure_kwargs = {'bbox_inches': None}"
-)
 
 
 def read(name):
