@@ -1,5 +1,6 @@
 """Differentially private fine-tuning in JAX: one mechanism, with geometry around it."""
 
+from dpgeo.baselines import dp_adamw, dp_ffa, dp_lamb, dp_lora_plus, dp_lora_rite
 from dpgeo.checks import UsageError
 from dpgeo.geometry.newton_schulz import NewtonSchulz
 from dpgeo.gradients.microbatches import Diagnostics, clipped_sum
@@ -27,7 +28,9 @@ from dpgeo.transforms.prism import (
   scale_by_rank_adam,
   tangent_coordinates,
 )
+from dpgeo.transforms.rite import scale_by_rite
 from dpgeo.transforms.starts import random_start, spectral_start
+from dpgeo.transforms.trust import scale_by_layer_trust_ratio
 from dpgeo.version import __version__
 
 __all__ = [
@@ -44,6 +47,11 @@ __all__ = [
   "clip_and_sum",
   "clipped_sum",
   "dp_adam",
+  "dp_adamw",
+  "dp_ffa",
+  "dp_lamb",
+  "dp_lora_plus",
+  "dp_lora_rite",
   "dp_muon",
   "dp_muon_bc",
   "dp_sgd",
@@ -58,9 +66,11 @@ __all__ = [
   "random_start",
   "retract",
   "scale_by_adam_bc",
+  "scale_by_layer_trust_ratio",
   "scale_by_newton_schulz",
   "scale_by_newton_schulz_bc",
   "scale_by_rank_adam",
+  "scale_by_rite",
   "scale_to_adam_rms",
   "spectral_start",
   "spent",

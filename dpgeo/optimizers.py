@@ -6,9 +6,7 @@ per-example gradients with an optional `mask=`, or the result of `clipped_sum`.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
 
-import jax
 import optax
 from jaxtyping import Array
 
@@ -19,6 +17,7 @@ from dpgeo.privacy.mechanism import privatize
 from dpgeo.privacy.noise import noise_stddev
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.rule import PerMatrix
+from dpgeo.transforms import chains
 from dpgeo.transforms.adam import scale_by_adam_bc
 from dpgeo.transforms.adapters import lora_factors
 from dpgeo.transforms.muon import (
@@ -34,10 +33,7 @@ from dpgeo.transforms.prism import (
   scale_by_rank_adam,
   tangent_coordinates,
 )
-from dpgeo.trees import Tree, widen
-
-_Link: TypeAlias = optax.GradientTransformation
-_Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+from dpgeo.trees import Tree
 
 
 def dp_sgd(
@@ -50,15 +46,15 @@ def dp_sgd(
   clipping: str | PerMatrix = "global",
   momentum: float | None = None,
   weight_decay: float = 0.0,
-) -> _Optimizer:
+) -> chains.Optimizer:
   """DP-SGD: W ← W − η·(Σ clip(g_i) + σC·z)/b, with optional heavy-ball momentum."""
-  return _chain(
+  return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
     ),
-    optax.identity() if momentum is None else _heavy_ball(momentum),
-    _decay(optax.add_decayed_weights, weight_decay),
-    _descend(learning_rate),
+    optax.identity() if momentum is None else chains.heavy_ball(momentum),
+    chains.decay(optax.add_decayed_weights, weight_decay),
+    chains.descend(learning_rate),
   )
 
 
@@ -76,23 +72,23 @@ def dp_adam(
   weight_decay: float = 0.0,
   subtract_noise: bool = False,
   variance_floor: float | None = None,
-) -> _Optimizer:
+) -> chains.Optimizer:
   """DP-Adam, with decoupled weight decay.
 
   `subtract_noise=True` gives DP-AdamBC, which divides by √max(v̂ − τ², γ) in place of
   √v̂ + `eps`. γ is `variance_floor`, by default τ²/10.
   """
-  _check_betas(b1, b2)
+  chains.check_betas(b1, b2)
   tau = noise_stddev(plan, clip_norm)
-  return _chain(
+  return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
     ),
     scale_by_adam_bc(tau, b1=b1, b2=b2, floor=variance_floor)
     if subtract_noise
     else optax.scale_by_adam(b1, b2, eps),
-    _decay(optax.add_decayed_weights, weight_decay),
-    _descend(learning_rate),
+    chains.decay(optax.add_decayed_weights, weight_decay),
+    chains.descend(learning_rate),
   )
 
 
@@ -110,7 +106,7 @@ def dp_muon(
   hidden: Callable[[Tree], Tree] | None = None,
   adam_learning_rate: optax.ScalarOrSchedule | None = None,
   weight_decay: float = 0.0,
-) -> _Optimizer:
+) -> chains.Optimizer:
   """DP-Muon: M ← βM + g̃ and W ← W − η·Q(M) for hidden matrices; Adam for the rest.
 
   The paper's exact form is `clipping="per_matrix"` with
@@ -127,18 +123,18 @@ def dp_muon(
   """
   hidden = hidden or hidden_matrices
   clipping = PerMatrix(hidden) if clipping == "per_matrix" else clipping
-  return _chain(
+  return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
     ),
-    _route(
+    chains.route(
       hidden,
-      _heavy_ball(momentum),
+      chains.heavy_ball(momentum),
       scale_by_newton_schulz(newton_schulz),
       scale_to_adam_rms() if match_adam_rms else optax.identity(),
-      _decay(optax.add_decayed_weights, weight_decay),
-      _descend(learning_rate),
-      rest=_adam(learning_rate, adam_learning_rate, weight_decay),
+      chains.decay(optax.add_decayed_weights, weight_decay),
+      chains.descend(learning_rate),
+      rest=chains.adam(learning_rate, adam_learning_rate, weight_decay),
     ),
   )
 
@@ -159,7 +155,7 @@ def dp_muon_bc(
   weight_decay: float = 0.0,
   probes: int | None = None,
   correct_for: str = "buffer",
-) -> _Optimizer:
+) -> chains.Optimizer:
   """DP-MuonBC: DP-Muon, less the O(ρ²) bias that noise causes in Q(M), at the same ε.
 
   Beyond the arguments of `dp_muon`:
@@ -170,13 +166,13 @@ def dp_muon_bc(
   checks.choice("correct_for", correct_for, ("buffer", "fresh"))
   hidden = hidden or hidden_matrices
   clipping = PerMatrix(hidden) if clipping == "per_matrix" else clipping
-  return _chain(
+  return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
     ),
-    _route(
+    chains.route(
       hidden,
-      _heavy_ball(momentum),
+      chains.heavy_ball(momentum),
       scale_by_newton_schulz_bc(
         noise_stddev(plan, clip_norm),
         momentum=momentum if correct_for == "buffer" else 0.0,
@@ -186,9 +182,9 @@ def dp_muon_bc(
         axis_name=axis_name,
       ),
       scale_to_adam_rms() if match_adam_rms else optax.identity(),
-      _decay(optax.add_decayed_weights, weight_decay),
-      _descend(learning_rate),
-      rest=_adam(learning_rate, adam_learning_rate, weight_decay),
+      chains.decay(optax.add_decayed_weights, weight_decay),
+      chains.descend(learning_rate),
+      rest=chains.adam(learning_rate, adam_learning_rate, weight_decay),
     ),
   )
 
@@ -207,7 +203,7 @@ def prism(
   floor_scale: float = 0.5,
   adam_learning_rate: optax.ScalarOrSchedule | None = None,
   weight_decay: float = 0.0,
-) -> _Optimizer:
+) -> chains.Optimizer:
   """PRISM: LoRA, clipped and noised in the tangent space of the rank-r matrices.
 
   Adapters are sibling leaves `lora_a` and `lora_b`, and must start at full rank: see
@@ -215,10 +211,10 @@ def prism(
   by Adam at `adam_learning_rate`, by default `learning_rate`. `scale_by_rank_adam`
   describes `floor` and `floor_scale`.
   """
-  _check_betas(b1, b2)
+  chains.check_betas(b1, b2)
   checks.hyperparameter("floor_scale", floor_scale)
   tau = noise_stddev(plan, clip_norm)
-  return _chain(
+  return chains.chain(
     privatize(
       plan,
       clip_norm=clip_norm,
@@ -227,63 +223,13 @@ def prism(
       clipping=clipping,
       coordinates=tangent_coordinates,
     ),
-    _route(
+    chains.route(
       lora_factors,
       lift_to_factors(),
       scale_by_rank_adam(tau, b1=b1, b2=b2, floor=floor, floor_scale=floor_scale),
-      _decay(add_decayed_factors, weight_decay),
-      _descend(learning_rate),
+      chains.decay(add_decayed_factors, weight_decay),
+      chains.descend(learning_rate),
       retract(),
-      rest=_adam(learning_rate, adam_learning_rate, weight_decay, b1, b2),
+      rest=chains.adam(learning_rate, adam_learning_rate, weight_decay, b1, b2),
     ),
   )
-
-
-def _chain(*links: _Link) -> _Optimizer:
-  """`optax.chain`, with its state in float32 even for narrower parameters."""
-  init, update = optax.chain(*links)
-  return _Optimizer(lambda params: init(jax.tree.map(widen, params)), update)
-
-
-def _route(rule: Callable[[Tree], Tree], *links: _Link, rest: _Link) -> _Link:
-  """Sends the leaves that `rule` marks through `links`, and the others to `rest`."""
-  return optax.partition(
-    {"marked": optax.chain(*links), "rest": rest},
-    lambda tree: jax.tree.map(lambda mark: "marked" if mark else "rest", rule(tree)),
-  )
-
-
-def _adam(
-  shared_rate: optax.ScalarOrSchedule,
-  own_rate: optax.ScalarOrSchedule | None,
-  weight_decay: float,
-  b1: float = 0.9,
-  b2: float = 0.999,
-) -> _Link:
-  return optax.chain(
-    optax.scale_by_adam(b1, b2),
-    _decay(optax.add_decayed_weights, weight_decay),
-    _descend(shared_rate if own_rate is None else own_rate),
-  )
-
-
-def _heavy_ball(momentum: float) -> _Link:
-  checks.hyperparameter("momentum", momentum, 1)
-  return optax.trace(momentum)
-
-
-def _decay(link: Callable[[float], _Link], weight_decay: float) -> _Link:
-  """`link(weight_decay)`, or nothing at zero, so that `update` needs no parameters."""
-  checks.hyperparameter("weight_decay", weight_decay)
-  off = not isinstance(weight_decay, jax.Array) and weight_decay == 0
-  return optax.identity() if off else link(weight_decay)
-
-
-def _descend(learning_rate: optax.ScalarOrSchedule) -> _Link:
-  checks.hyperparameter("learning_rate", learning_rate)
-  return optax.scale_by_learning_rate(learning_rate)
-
-
-def _check_betas(b1: float, b2: float) -> None:
-  checks.hyperparameter("b1", b1, 1)
-  checks.hyperparameter("b2", b2, 1)

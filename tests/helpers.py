@@ -8,6 +8,7 @@ import dpgeo
 
 KEY = jax.random.key(0)
 OPTIMIZERS = ["dp_sgd", "dp_adam", "dp_muon", "dp_muon_bc", "prism"]
+BASELINES = ["dp_adamw", "dp_lamb", "dp_ffa", "dp_lora_plus", "dp_lora_rite"]
 
 
 def make_plan(noise_multiplier=0.0, lot_size=1, steps=100, num_examples=1000):

@@ -59,6 +59,13 @@ def triangular_inverse(r: Float[Array, "r r"]) -> Float[Array, "r r"]:
   return jax.scipy.linalg.solve_triangular(r, jnp.eye(len(r), dtype=r.dtype))
 
 
+def pseudoinverse(x: Float[Array, "r r"]) -> Float[Array, "r r"]:
+  """X⁺, for which singular values lost in the largest one's rounding are zero."""
+  u, s, vt = svd(x)
+  kept = s > len(s) * jnp.finfo(s.dtype).eps * s[0]
+  return dot(vt.T * (kept / jnp.where(kept, s, 1))[None, :], u.T)
+
+
 def polar(x: Float[Array, "r r"]) -> Float[Array, "r r"]:
   """The orthogonal matrix nearest to `x`."""
   u, _, vt = svd(x)

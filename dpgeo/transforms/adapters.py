@@ -34,6 +34,31 @@ def lora_factors(params: Tree) -> Tree:
   )
 
 
+def lora_a(params: Tree) -> Tree:
+  """Marks each adapter's `lora_a`."""
+  return _mark(params, {adapter.a for adapter in find_adapters(params)})
+
+
+def lora_b(params: Tree) -> Tree:
+  """Marks each adapter's `lora_b`."""
+  return _mark(params, {adapter.b for adapter in find_adapters(params)})
+
+
+def _mark(params: Tree, positions: set[int]) -> Tree:
+  structure = jax.tree.structure(params)
+  marks = [i in positions for i in range(structure.num_leaves)]
+  return jax.tree.unflatten(structure, marks)
+
+
+def required(params: Tree) -> Tree:
+  """The parameters, which Optax lets a caller leave out."""
+  if params is None:
+    raise checks.UsageError(
+      "This optimizer needs the parameters. Call tx.update(grads, state, params)."
+    )
+  return params
+
+
 def find_adapters(params: Tree) -> list[Adapter]:
   """Every adapter in `params`, which must hold at least one."""
   leaves = jax.tree.leaves_with_path(params)

@@ -18,7 +18,7 @@ from dpgeo import checks
 from dpgeo.geometry import fixed_rank
 from dpgeo.geometry.fixed_rank import Pair
 from dpgeo.geometry.linalg import dot, map_eigenvalues
-from dpgeo.transforms.adapters import get_pairs, map_adapters, set_pairs
+from dpgeo.transforms.adapters import get_pairs, map_adapters, required, set_pairs
 from dpgeo.transforms.starts import check_start
 from dpgeo.trees import Tree
 
@@ -66,7 +66,7 @@ def scale_by_rank_adam(
 ) -> optax.GradientTransformation:
   """D ← m̂·Ŵ^-½ for each factor, where m averages D and W averages DᵀD/rows.
 
-  Ŵ's eigenvalues are raised to a floor, which keeps the noise from being amplified.
+  Ŵ's eigenvalues are raised to a floor, which limits how far noise is amplified.
 
   Args:
     noise_stddev: τ, from `dpgeo.noise_stddev`.
@@ -107,7 +107,7 @@ def scale_by_rank_adam(
     nu = optax.tree.update_moment(jax.tree.map(gram, steps), state.nu, b2, 1)
     directions = map_adapters(
       direction,
-      _factors(params),
+      get_pairs(required(params)),
       optax.tree.bias_correction(mu, b1, count),
       optax.tree.bias_correction(nu, b2, count),
     )
@@ -144,14 +144,6 @@ def _per_adapter(fn: Callable[[Pair, Pair], Pair]) -> optax.GradientTransformati
   """The stateless link that replaces each adapter's update by `fn(factors, update)`."""
   return optax.stateless(
     lambda updates, params: set_pairs(
-      updates, map_adapters(fn, _factors(params), get_pairs(updates))
+      updates, map_adapters(fn, get_pairs(required(params)), get_pairs(updates))
     )
   )
-
-
-def _factors(params: Tree) -> list[Pair]:
-  if params is None:
-    raise checks.UsageError(
-      "PRISM needs the parameters. Call tx.update(grads, state, params)."
-    )
-  return get_pairs(params)

@@ -7,6 +7,7 @@ import pytest
 
 import dpgeo
 from tests.helpers import (
+  BASELINES,
   KEY,
   OPTIMIZERS,
   assert_close,
@@ -39,7 +40,7 @@ def test_any_microbatch_size_gives_the_sum_over_the_kept_rows(size):
   assert_close(summed, looped_clipped_sum(loss, PARAMS, BATCH[MASK], 10, FROZEN))
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS + BASELINES)
 def test_each_optimizer_makes_the_same_noisy_update_by_either_route(name):
   tx = getattr(dpgeo, name)(0.1, make_plan(0.1, lot_size=8), clip_norm=1.0, key=KEY)
   state, update = tx.init(PARAMS), jax.jit(tx.update)

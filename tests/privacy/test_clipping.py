@@ -6,6 +6,7 @@ import pytest
 
 import dpgeo
 from tests.helpers import (
+  BASELINES,
   OPTIMIZERS,
   assert_close,
   first_update,
@@ -101,7 +102,7 @@ def test_sums_add_and_pass_through_only_under_the_same_rule():
       halves[0] + first_update(other, STACKED, grads)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS + BASELINES)
 def test_an_averaged_gradient_is_refused(name):
   params = mixed_params()
   tx = getattr(dpgeo, name)(0.1, make_plan(), clip_norm=1.0)

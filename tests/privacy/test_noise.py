@@ -9,6 +9,7 @@ import dpgeo
 from dpgeo.privacy import randomness
 from dpgeo.privacy.ledger import find_mechanism
 from tests.helpers import (
+  BASELINES,
   KEY,
   OPTIMIZERS,
   first_update,
@@ -63,7 +64,7 @@ def test_bfloat16_gradients_get_float32_noise():
   assert np.abs(flat(noise)).max() > 3.5
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS + BASELINES)
 def test_state_and_updates_are_float32_for_bfloat16_parameters(name):
   params = optax.tree.cast(jax.tree.map(jnp.asarray, mixed_params()), jnp.bfloat16)
   grads = jax.tree.map(lambda x: x[None], params)
@@ -112,7 +113,7 @@ def test_inject_hyperparams_points_to_static_args(static_args):
     factory(0.1, make_plan(1.0), clip_norm=1.0, key=KEY).init(PARAMS)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS + BASELINES)
 def test_inject_hyperparams_works_with_static_args(name):
   factory, params = getattr(dpgeo, name), mixed_params()
   lots = [gradients_like(params, 2)]

@@ -1,0 +1,67 @@
+"""The plumbing that the named optimizers share."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import optax
+
+from dpgeo import checks
+from dpgeo.trees import Tree, widen
+
+Link: TypeAlias = optax.GradientTransformation
+Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+def chain(*links: Link) -> Optimizer:
+  """`optax.chain`, with its state in float32 even for narrower parameters."""
+  init, update = optax.chain(*links)
+  return Optimizer(lambda params: init(jax.tree.map(widen, params)), update)
+
+
+def route(rule: Callable[[Tree], Tree], *links: Link, rest: Link) -> Link:
+  """Sends the leaves that `rule` marks through `links`, and the others to `rest`."""
+  return optax.partition(
+    {"marked": optax.chain(*links), "rest": rest},
+    lambda tree: jax.tree.map(lambda mark: "marked" if mark else "rest", rule(tree)),
+  )
+
+
+def adam(
+  shared_rate: optax.ScalarOrSchedule,
+  own_rate: optax.ScalarOrSchedule | None,
+  weight_decay: float,
+  b1: float = 0.9,
+  b2: float = 0.999,
+) -> Link:
+  """AdamW, for the leaves that a method leaves over."""
+  return optax.chain(
+    optax.scale_by_adam(b1, b2),
+    decay(optax.add_decayed_weights, weight_decay),
+    descend(shared_rate if own_rate is None else own_rate),
+  )
+
+
+def heavy_ball(momentum: float) -> Link:
+  """M ← βM + g."""
+  checks.hyperparameter("momentum", momentum, 1)
+  return optax.trace(momentum)
+
+
+def decay(link: Callable[[float], Link], weight_decay: float) -> Link:
+  """`link(weight_decay)`, or nothing at zero, so that `update` needs no parameters."""
+  checks.hyperparameter("weight_decay", weight_decay)
+  off = not isinstance(weight_decay, jax.Array) and weight_decay == 0
+  return optax.identity() if off else link(weight_decay)
+
+
+def descend(learning_rate: optax.ScalarOrSchedule) -> Link:
+  """g ← −η·g."""
+  checks.hyperparameter("learning_rate", learning_rate)
+  return optax.scale_by_learning_rate(learning_rate)
+
+
+def check_betas(b1: float, b2: float) -> None:
+  """Refuses decays outside [0, 1)."""
+  checks.hyperparameter("b1", b1, 1)
+  checks.hyperparameter("b2", b2, 1)
