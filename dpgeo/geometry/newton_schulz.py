@@ -11,6 +11,7 @@ from dpgeo import checks
 from dpgeo.geometry.linalg import dot
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
+_MOST_GROWTH = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,9 +52,10 @@ def orthogonalize(
     return orthogonalize(m.T, settings).T
   least = 1.0 if settings.normalization == "capped" else 1e-18
   y = m / jnp.maximum(jnp.linalg.norm(m), least)
-  return jax.lax.fori_loop(
-    0, settings.steps, lambda _, y: dot(_polynomial(dot(y, y.T), settings), y), y
-  )
+  stride = _safe_stride(settings) if m.shape[1] > 2 * m.shape[0] else 1
+  rounds, rest = divmod(settings.steps, stride)
+  y = jax.lax.fori_loop(0, rounds, lambda _, y: _iterate(y, stride, settings), y)
+  return _iterate(y, rest, settings) if rest else y
 
 
 def orthogonalize_debiased(
@@ -73,6 +75,32 @@ def orthogonalize_debiased(
   return 2 * orthogonalize(m, settings) - probed / (2 * len(probes))
 
 
+def _iterate(
+  y: Float[Array, "m n"], steps: int, settings: NewtonSchulz
+) -> Float[Array, "m n"]:
+  """Y ← p(YYᵀ)Y, `steps` times, with two products that involve Y's long side.
+
+  With P = p(G), the next Gram matrix is PGP, so the steps between need only G.
+  """
+  gram = dot(y, y.T)
+  product = p = _polynomial(gram, settings)
+  for _ in range(steps - 1):
+    gram = dot(p, gram, p)
+    p = _polynomial(gram, settings)
+    product = dot(p, product)
+  return dot(product, y)
+
+
+def _safe_stride(settings: NewtonSchulz) -> int:
+  """How many steps G can take alone. Each multiplies its rounding errors by p(0)²."""
+  lift = _QUINTIC[0] if settings.polynomial == "quintic" else sum(_taylor(settings))
+  return max(1, int(math.log(_MOST_GROWTH, lift**2)))
+
+
+def _taylor(settings: NewtonSchulz) -> list[float]:
+  return [math.comb(2 * s, s) / 4**s for s in range(settings.degree + 1)]
+
+
 def _polynomial(
   gram: Float[Array, "m m"], settings: NewtonSchulz
 ) -> Float[Array, "m m"]:
@@ -81,8 +109,7 @@ def _polynomial(
   if settings.polynomial == "quintic":
     x, coefficients = gram, list(_QUINTIC)
   else:
-    x = identity - gram
-    coefficients = [math.comb(2 * s, s) / 4**s for s in range(settings.degree + 1)]
+    x, coefficients = identity - gram, _taylor(settings)
   p = coefficients[-1] * x + coefficients[-2] * identity
   for c in reversed(coefficients[:-2]):
     p = dot(p, x) + c * identity
