@@ -5,6 +5,9 @@
   dpgeo evaluate   score a release on held-out records
   dpgeo merge      turn an adapter and its base into one whole model
   dpgeo budget     find σ for a target ε, or ε for a given σ
+  dpgeo sweep      run a paper's table, or your own seeds and grids
+  dpgeo table      turn a sweep into a table and learning curves
+  dpgeo diagnose   draw the papers' diagnostics
 
 `dpgeo COMMAND --help` lists a command's flags.
 """
@@ -16,7 +19,16 @@ from dpgeo import __version__, checks
 
 from . import command
 
-_COMMANDS = ("budget", "evaluate", "generate", "merge", "train")
+_COMMANDS = (
+  "budget",
+  "diagnose",
+  "evaluate",
+  "generate",
+  "merge",
+  "sweep",
+  "table",
+  "train",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

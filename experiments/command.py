@@ -49,6 +49,16 @@ def _plain_notices(show: Callable[..., None]) -> Callable[..., None]:
   return plain
 
 
+def data_dir_flag() -> Flag:
+  """--data_dir."""
+  return (
+    flags.DEFINE_string,
+    "data_dir",
+    os.environ.get("DPGEO_DATA_DIR"),
+    "a folder of benchmark files; by default $DPGEO_DATA_DIR, or else TFDS.",
+  )
+
+
 def define(*definitions: Flag) -> flags.FlagValues:
   """A command's own set of flags."""
   values = flags.FlagValues()

@@ -2,14 +2,15 @@
 
   dpgeo evaluate --workdir=run
   dpgeo evaluate --workdir=run --data=test.csv --generate --beams=4 --output=texts.jsonl
+  dpgeo evaluate --workdir=runs/e2e --test
 
 The NLL is in nats per target token. --generate also decodes each prompt, and counts the
-texts that equal their completion.
+texts that equal their completion. --test scores a benchmark as its paper does, and
+keeps the result in the run's scores.json.
 """
 
 import json
 import math
-import os
 from typing import Any
 
 from absl import flags
@@ -21,13 +22,14 @@ from dpgeo.data.tasks import DataSettings
 from dpgeo.evaluation.nll import held_out_nll
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.privacy.report import json_number
+from dpgeo.training import testing
 from dpgeo.training.folder import RunFolder
 
 from . import command, inference
 
 _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_string, "data", None, "a file; by default the run's held-out records."),
-  (flags.DEFINE_string, "data_dir", None, "a folder of benchmark files."),
+  (flags.DEFINE_bool, "test", False, "instead, score the benchmark's test split."),
   (flags.DEFINE_integer, "max_records", None, "score so many, evenly spaced."),
   (
     flags.DEFINE_integer,
@@ -38,11 +40,17 @@ _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_string, "loss", None, "completion or all; by default the run's."),
   (flags.DEFINE_bool, "generate", False, "also decode, as --output implies."),
 )
+_TEST_FLAGS = {"batch_size", "max_new_tokens", "max_records"}
 
 
 def main(arguments: list[str]) -> None:
-  values = command.define(*inference.MODEL_FLAGS, *_FLAGS, *inference.DECODING_FLAGS)
+  values = command.define(
+    *inference.MODEL_FLAGS, *_FLAGS, command.data_dir_flag(), *inference.DECODING_FLAGS
+  )
   command.parse(values, arguments, __doc__, [])
+  if values.test:
+    print(json.dumps(_test(values), indent=2, ensure_ascii=False))
+    return
   inference.decoding(values)
   if values.max_records is not None:
     checks.integer("max_records", values.max_records)
@@ -77,6 +85,22 @@ def main(arguments: list[str]) -> None:
   print(json.dumps(scores, indent=2))
 
 
+def _test(values: flags.FlagValues) -> dict[str, Any]:
+  """The scores on the test split, under the run's `test` settings and these flags."""
+  given = {name for name in values if values[name].present} - {"test", "data_dir"}
+  if other := sorted(given - {"workdir", *_TEST_FLAGS}):
+    raise UsageError(f"--test follows the paper's protocol. Leave out --{other[0]}.")
+  command.require(values, ["workdir"])
+  run = RunFolder(values.workdir)
+  if not (run.finished() and testing.has_test_split(run.stored_config())):
+    raise UsageError(
+      f"{run.root} is no finished run on a benchmark, so it has no test split. Finish "
+      "its `dpgeo train`, or name a file of your own with --data."
+    )
+  own = {n: checks.integer(n, values[n].value) for n in given & _TEST_FLAGS}
+  return testing.score_run(run, run.stored_config()["test"] | own, values.data_dir)
+
+
 def _held_out(
   values: flags.FlagValues, model: TextModel, config: dict[str, Any]
 ) -> Examples:
@@ -84,10 +108,11 @@ def _held_out(
   if source := values.data or settings.eval:
     return settings.read(source, model.template)
   folder = RunFolder(values.workdir or "")
-  if settings.eval_share and folder.split.exists() if settings.train else settings.task:
-    data_dir = values.data_dir or os.environ.get("DPGEO_DATA_DIR")
-    if examples := settings.load(folder.split_secret(), data_dir).eval:
-      return examples
+  known = settings.eval_share and folder.split.exists()
+  if (known if settings.train else settings.task) and (
+    examples := settings.load(folder.split_secret(), values.data_dir).eval
+  ):
+    return examples
   raise UsageError(
     "There are no held-out records, or private/ no longer says which they were. Name "
     "a file of them with --data."

@@ -7,7 +7,6 @@
 Any field of the config can be set as --config.section.field=value.
 """
 
-import os
 from pathlib import Path
 
 from absl import flags
@@ -21,12 +20,7 @@ from .config_flag import parse_with_config
 def main(arguments: list[str]) -> None:
   values = command.define(
     (flags.DEFINE_string, "workdir", None, "the run's folder."),
-    (
-      flags.DEFINE_string,
-      "data_dir",
-      os.environ.get("DPGEO_DATA_DIR"),
-      "a folder of benchmark files; by default $DPGEO_DATA_DIR, or else a download.",
-    ),
+    command.data_dir_flag(),
     (
       flags.DEFINE_bool,
       "dry_run",
@@ -34,7 +28,7 @@ def main(arguments: list[str]) -> None:
       "show the first records, the plan and the memory needed, and train nothing.",
     ),
   )
-  config = parse_with_config(values, arguments, __doc__)
+  config, _ = parse_with_config(values, arguments, __doc__)
   if values.dry_run:
     training.dry_run(config, data_dir=values.data_dir)
     return

@@ -35,3 +35,11 @@ def tiny_gpt2(tmp_path_factory):
   from tests.tiny_model import write_tiny_gpt2
 
   return write_tiny_gpt2(tmp_path_factory.mktemp("tiny-gpt2"))
+
+
+@pytest.fixture(scope="session")
+def long_gpt2(tmp_path_factory):
+  """With room for the benchmarks' prompts, which its small vocabulary makes long."""
+  from tests.tiny_model import write_tiny_gpt2
+
+  return write_tiny_gpt2(tmp_path_factory.mktemp("long-gpt2"), positions=1024)

@@ -26,7 +26,7 @@ def test_budget_labels_no_privacy(capsys):
   [
     ([], "dpgeo train"),
     (["budget", "--help"], "--lot_size"),
-    (["train", "-h"], "e2e, finetune, quickstart"),
+    (["train", "-h"], "e2e, finetune, muon_dart"),
   ],
 )
 def test_help(arguments, shown, capsys):

@@ -16,9 +16,10 @@ LAYERS = [
   {"checks", "files", "trees", "version"},
   {"privacy", "geometry"},
   {"transforms"},
-  {"data", "models", "gradients", "optimizers"},
-  {"evaluation"},
+  {"baselines", "data", "models", "gradients", "optimizers"},
+  {"diagnostics", "evaluation"},
   {"training"},
+  {"sweeps"},
 ]
 
 

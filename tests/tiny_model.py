@@ -13,10 +13,10 @@ import tokenizers
 
 from dpgeo.data import clinic
 
-VOCAB, WIDTH, POSITIONS = 400, 32, 128
+VOCAB, WIDTH = 400, 32
 
 
-def write_tiny_gpt2(folder, layers=1):
+def write_tiny_gpt2(folder, layers=1, positions=128):
   folder = Path(folder)
   folder.mkdir(exist_ok=True)
   tokenizer = tokenizers.ByteLevelBPETokenizer()
@@ -30,7 +30,7 @@ def write_tiny_gpt2(folder, layers=1):
   config = {
     "model_type": "gpt2",
     "vocab_size": VOCAB,
-    "n_positions": POSITIONS,
+    "n_positions": positions,
     "n_embd": WIDTH,
     "n_head": 4,
     "n_layer": layers,
@@ -52,7 +52,7 @@ def write_tiny_gpt2(folder, layers=1):
   rng = np.random.default_rng(0)
   tensors = {
     "wte.weight": rng.normal(0, 0.2, (VOCAB, WIDTH)),
-    "wpe.weight": rng.normal(0, 0.1, (POSITIONS, WIDTH)),
+    "wpe.weight": rng.normal(0, 0.1, (positions, WIDTH)),
   }
   for name, shape in shapes.items():
     tensors[f"{name}.weight"] = rng.normal(len(shape) == 1, 0.1, shape)

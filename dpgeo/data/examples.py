@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from dpgeo import checks
 from dpgeo.data import records, values
@@ -53,6 +53,19 @@ class Examples:
       return self
     step = (len(self) - 1) / max(most - 1, 1)
     return self.select([round(i * step) for i in range(most)])
+
+
+class Splits(NamedTuple):
+  """Training and held-out examples, and a label that says what they are.
+
+  Attributes:
+    held_out_share: the share of the training file's units that was held out.
+  """
+
+  label: str
+  train: Examples
+  eval: Examples
+  held_out_share: float = 0.0
 
 
 def read_examples(

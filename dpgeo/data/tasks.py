@@ -2,28 +2,16 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from dpgeo import checks
-from dpgeo.data import clinic, e2e, units
-from dpgeo.data.examples import Examples, read_examples
+from dpgeo.data import clinic, units
+from dpgeo.data.benchmarks import BENCHMARKS, e2e
+from dpgeo.data.examples import Examples, Splits, read_examples
 from dpgeo.data.formats import tfds
 from dpgeo.data.templates import Template
 
-_LABELS = {"clinic": "synthetic clinic notes (no real patients)", "e2e": "E2E NLG"}
-
-
-class Splits(NamedTuple):
-  """Training and held-out examples, and a label that says what they are.
-
-  Attributes:
-    held_out_share: the share of the training file's units that was held out.
-  """
-
-  label: str
-  train: Examples
-  eval: Examples
-  held_out_share: float = 0.0
+_CLINIC = "synthetic clinic notes (no real patients)"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,13 +41,16 @@ class DataSettings:
     checks.number("data.eval_share", self.eval_share, 0, 1, ends="[)")
     template = Template.from_settings(self.prompt, self.completion, self.messages)
     if self.task:
-      checks.choice("data.task", self.task, _LABELS)
+      checks.choice("data.task", self.task, ["clinic", *BENCHMARKS])
     if not self.train:
       self._check_task_alone(template)
-      load = clinic.load if self.task == "clinic" else lambda s: e2e.load(s, data_dir)
-      train = load("train")
-      held_out = self.read(self.eval, train.template) if self.eval else load("eval")
-      return Splits(_LABELS[self.task], train, held_out)
+      if self.task == "clinic":
+        splits = Splits(_CLINIC, clinic.load("train"), clinic.load("eval"))
+      else:
+        splits = BENCHMARKS[self.task].load(data_dir)
+      if self.eval:
+        return splits._replace(eval=self.read(self.eval, splits.train.template))
+      return splits
 
     label = self.train if self.train.startswith(tfds.PREFIX) else Path(self.train).name
     train = self.read(self.train, template, self.person)

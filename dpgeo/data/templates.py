@@ -118,13 +118,9 @@ def _as_text(setting: str, end: str) -> str:
 
 PAIR = Template(prompt="{prompt}\n", completion="{completion}")
 TEXT = Template(completion="{text}")
-LAYOUTS = (
-  Template(messages="messages"),
-  PAIR,
-  Template(
-    prompt="### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
-    prompt_without_input="### Instruction:\n{instruction}\n\n### Response:\n",
-    completion="{output}",
-  ),
-  TEXT,
+INSTRUCTION = Template(
+  prompt="### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
+  prompt_without_input="### Instruction:\n{instruction}\n\n### Response:\n",
+  completion="{output}",
 )
+LAYOUTS = (Template(messages="messages"), PAIR, INSTRUCTION, TEXT)

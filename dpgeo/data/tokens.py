@@ -4,12 +4,10 @@ import array
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
-
-_SHORTEST, _MOST_LENGTHS = 64, 4
 
 
 def pack(ids: Iterable[int]) -> bytes:
@@ -57,6 +55,14 @@ class Corpus:
     """Each record's number of tokens."""
     return np.diff(self.ends, prepend=0)
 
+  @functools.cached_property
+  def targets(self) -> Int[np.ndarray, " records+1"]:
+    """Each record's number of targets."""
+    counts, filled = np.zeros_like(self.ends), self.lengths > 0
+    starts = (self.ends - self.lengths)[filled]
+    counts[filled] = np.add.reduceat(self.tokens.is_target, starts, dtype=np.int32)
+    return counts
+
   @property
   def without_target(self) -> int:
     """How many records have no target."""
@@ -72,16 +78,3 @@ class Corpus:
     for into, flat in zip(padded, self.tokens, strict=True):
       into[filled] = flat[places] * (steps < lengths)
     return padded
-
-
-def padded_length(needed: Any, max_length: int) -> Any:
-  """The shortest of `max_length` and its few halvings that holds `needed` tokens.
-
-  It depends on a record's own length alone, so that no record changes even the rounding
-  of another's gradient. `needed` may be a NumPy or a JAX array.
-  """
-  length = max_length + 0 * needed
-  for halvings in range(1, _MOST_LENGTHS):
-    if (shorter := max_length >> halvings) >= _SHORTEST:
-      length += (needed <= shorter) * (shorter - length)
-  return length

@@ -1,46 +1,119 @@
-"""Negative log-likelihood of the target tokens, in nats."""
+"""Negative log-likelihood of the target tokens, in nats.
+
+Logits are the largest arrays in a step, and the head is up to half of a small model's
+work. So they are computed only where there is a target.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from dpgeo.data.tokens import Corpus, Tokens, padded_length
+from dpgeo.data import buckets
+from dpgeo.data.tokens import Corpus, Tokens
 from dpgeo.models.decoder import Decoder
 
 
-def summed_nll(
-  model: Decoder, example: Tokens, rngs: nnx.Rngs | None = None
-) -> Float[Array, ""]:
-  """One sequence's NLL, summed over its targets."""
-  ids = jnp.asarray(example.ids)
-  nll = optax.softmax_cross_entropy_with_integer_labels(
-    model(ids[:-1], rngs=rngs), ids[1:]
-  )
-  return jnp.sum(jnp.where(example.is_target[1:], nll, 0))
-
-
 def example_loss(
-  model: Decoder, example: Tokens, rngs: nnx.Rngs | None = None
+  model: Decoder,
+  example: Tokens,
+  rngs: nnx.Rngs | None = None,
+  *,
+  most_targets: int | None = None,
+  frozen_head: bool = False,
 ) -> Float[Array, ""]:
-  """One sequence's mean NLL over its own targets, or zero if it has none."""
-  return summed_nll(model, example, rngs) / jnp.maximum(example.is_target[1:].sum(), 1)
+  """One sequence's mean NLL over its own targets, or zero if it has none.
+
+  Args:
+    model: the decoder.
+    example: the sequence.
+    rngs: turns dropout on.
+    most_targets: a bound on the number of targets. Logits get only so many rows.
+    frozen_head: gives the final norm and the head no gradient. Logits then exist for
+      only a few rows at a time, however many targets there are.
+  """
+  x, labels, is_target = _read(model, example, rngs)
+  count = jnp.maximum(is_target.sum(), 1)
+  if frozen_head:
+    return _streamed_nll(model, x, labels, is_target) / count
+  if most_targets is not None and most_targets < len(x):
+    rows = _targets_first(is_target)[:most_targets]
+    x, labels, is_target = x[rows], labels[rows], is_target[rows]
+  return _nll(model, x, labels, is_target) / count
 
 
 def held_out_nll(model: Decoder, corpus: Corpus, batch_size: int) -> float:
   """The NLL of all the targets in `corpus`, per target token."""
-  total, size = 0.0, min(batch_size, len(corpus))
-  numbers = np.flatnonzero(corpus.lengths)
-  padded = padded_length(corpus.lengths[numbers], corpus.max_length)
-  for length in np.unique(padded):
-    alike = numbers[padded == length]
-    for batch in np.pad(alike, (0, -len(alike) % size)).reshape(-1, size):
-      total += float(_batch_nll(model, corpus.take(batch).cut(length)))
-  return total / int(corpus.tokens.is_target.sum())
+  size, ladder = min(batch_size, len(corpus)), buckets.ladder(corpus.max_length)
+  order = np.argsort(corpus.lengths, kind="stable")
+  order = order[corpus.lengths[order] > 0]
+  sums = []
+  for batch in np.pad(order, (-len(order) % size, 0)).reshape(-1, size):
+    bucket = ladder[buckets.first_fit(ladder, int(corpus.lengths[batch[-1]]), 0)]
+    sums.append(_batch_nll(model, corpus.take(batch).cut(bucket.length)))
+  return sum(map(float, sums)) / int(corpus.tokens.is_target.sum())
 
 
 @jax.jit
 def _batch_nll(model: Decoder, batch: Tokens) -> Float[Array, ""]:
-  return jax.vmap(summed_nll, (None, 0))(model, batch).sum()
+  return jax.vmap(lambda e: _streamed_nll(model, *_read(model, e, None)))(batch).sum()
+
+
+def _read(
+  model: Decoder, example: Tokens, rngs: nnx.Rngs | None
+) -> tuple[Float[Array, "T width"], Int[Array, " T"], Bool[Array, " T"]]:
+  """The last layer's outputs, each with the token that it should predict."""
+  ids, is_target = map(jnp.asarray, example)
+  return model.read(ids[:-1], rngs=rngs)[0], ids[1:], is_target[1:]
+
+
+def _nll(
+  model: Decoder,
+  x: Float[Array, "T width"],
+  labels: Int[Array, " T"],
+  is_target: Bool[Array, " T"],
+) -> Float[Array, ""]:
+  nll = optax.softmax_cross_entropy_with_integer_labels(model.logits(x), labels)
+  return jnp.sum(jnp.where(is_target, nll, 0))
+
+
+def _streamed_nll(
+  model: Decoder,
+  x: Float[Array, "T width"],
+  labels: Int[Array, " T"],
+  is_target: Bool[Array, " T"],
+) -> Float[Array, ""]:
+  """`_nll`, a few targets at a time, with a gradient for `x` alone."""
+  head, fixed = jax.lax.stop_gradient((model, x))
+  size = min(len(x), 16 if jax.default_backend() == "cpu" else 64)
+  order, count = _targets_first(is_target), is_target.sum()
+
+  def add(i: Int[Array, ""], total: tuple[Array, Array]) -> tuple[Array, Array]:
+    places = i * size + jnp.arange(size)
+    rows = order.at[places].get(mode="clip")
+    value, gradient = jax.value_and_grad(_nll, 1)(
+      head, fixed[rows], labels[rows], places < count
+    )
+    return total[0] + value, total[1].at[rows].add(gradient)
+
+  zeros = jnp.float32(0), jnp.zeros_like(fixed)
+  value, gradient = jax.lax.fori_loop(0, -(-count // size), add, zeros)
+  return _with_gradient(x, value, gradient)
+
+
+@jax.custom_jvp
+def _with_gradient(x: Array, value: Float[Array, ""], gradient: Array) -> Array:
+  """`value`, as a function of `x`. Where none is taken, XLA drops the gradient."""
+  return value
+
+
+@_with_gradient.defjvp
+def _with_gradient_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+  _, value, gradient = primals
+  return value, jnp.sum(gradient * tangents[0])
+
+
+def _targets_first(is_target: Bool[Array, " T"]) -> Int[Array, " T"]:
+  return jnp.argsort(~is_target, stable=True)

@@ -10,6 +10,7 @@ from dpgeo import checks
 from dpgeo.data.encoder import LOSSES
 from dpgeo.evaluation.text_model import DTYPES
 from dpgeo.privacy.report import json_number
+from dpgeo.training.recipe import FOR_ADAPTERS, OPTIMIZERS
 
 
 def default_config() -> ConfigDict:
@@ -19,7 +20,7 @@ def default_config() -> ConfigDict:
       "seed": 0,  # Public: it draws LoRA's start. Noise and lots never use it.
       "model": {"name": "openai-community/gpt2", "dtype": "auto", "ignore_options": ""},
       "lora": {
-        "rank": placeholder(int),  # 0 trains all weights. Unset: 16 for prism, else 0.
+        "rank": placeholder(int),  # 0 trains all weights. For unset, see lora_rank.
         "alpha": placeholder(float),
         "dropout": 0.0,
         "targets": "",
@@ -54,7 +55,7 @@ def default_config() -> ConfigDict:
         "schedule": "constant",
         "warmup_steps": 0,
         # Each optimizer takes those of the rest that it has, and that are set.
-        "weight_decay": 0.0,
+        "weight_decay": placeholder(float),
         "adam_learning_rate": placeholder(float),
         "momentum": placeholder(float),
         "b1": placeholder(float),
@@ -72,13 +73,22 @@ def default_config() -> ConfigDict:
         "correct_for": "buffer",
         "floor": "constant",
         "floor_scale": 0.5,
+        "rate_ratio": 16.0,
+        "escaped_mass": False,
       },
       "train": {
         "steps": FieldReference(100),
         "microbatch_size": 8,
+        "target_share": 1.0,
         "eval_every": 0,
         "checkpoint_every": 50,
         "diagnostics": False,
+      },
+      "test": {
+        "max_records": placeholder(int),
+        "generate": True,
+        "max_new_tokens": placeholder(int),
+        "batch_size": 16,
       },
     }
   ).lock()
@@ -97,6 +107,7 @@ def check_config(config: ConfigDict) -> None:
     ("seed", 0),
     ("data.max_records_per_person", 1),
     ("optimizer.warmup_steps", 0),
+    ("test.batch_size", 1),
     ("train.checkpoint_every", 0),
     ("train.eval_every", 0),
     ("train.microbatch_size", 1),
@@ -107,11 +118,15 @@ def check_config(config: ConfigDict) -> None:
     ("data.max_length", 2),
     ("lora.rank", 0),
     ("privacy.lot_size", 1),
+    ("test.max_new_tokens", 1),
+    ("test.max_records", 1),
     ("train.steps", 1),
   ):
     if config[name] is not None:
       checks.integer(name, config[name], minimum=minimum)
+  checks.number("train.target_share", config.train.target_share, 0, 1, ends="(]")
   checks.choice("model.dtype", config.model.dtype, DTYPES)
+  checks.choice("optimizer.name", config.optimizer.name, OPTIMIZERS)
   cap = config.data.max_records_per_person
   if not config.data.person and cap != default_config().data.max_records_per_person:
     raise checks.UsageError(
@@ -123,8 +138,10 @@ def check_config(config: ConfigDict) -> None:
     raise checks.UsageError(
       "dp_sgd has no default rate. Set optimizer.learning_rate, to 1 for a start."
     )
-  if config.optimizer.name == "prism" and not lora_rank(config):
-    raise checks.UsageError("lora.rank=0, but prism trains adapters. Use a rank ≥ 1.")
+  if config.optimizer.name in FOR_ADAPTERS and not lora_rank(config):
+    raise checks.UsageError(
+      f"lora.rank=0, but {config.optimizer.name} trains adapters. Use a rank ≥ 1."
+    )
   if config.optimizer.name == "prism" and config.lora.start == "zero":
     raise checks.UsageError(
       "lora.start='zero' gives lora_b = 0, from which prism cannot move. Use "
@@ -146,7 +163,7 @@ def check_field(name: str) -> None:
 def lora_rank(config: ConfigDict) -> int:
   """The adapters' rank, or 0 if all weights are trained."""
   if config.lora.rank is None:
-    return 16 if config.optimizer.name == "prism" else 0
+    return 16 if config.optimizer.name in FOR_ADAPTERS else 0
   return config.lora.rank
 
 

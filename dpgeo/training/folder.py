@@ -30,6 +30,10 @@ class RunFolder:
     self.results = self.root / "results.json"
     self.metrics = self.root / "metrics.jsonl"
     self.curves = self.root / "curves.png"
+    self.checkpoints = self.private / "checkpoints"
+    self.scores = self.root / "scores.json"
+    self.texts = self.root / "test_texts.jsonl"
+    self.diverged = self.root / "diverged"  # A sweep's mark.
 
   def finished(self) -> bool:
     """Whether a run has ended here. results.json is the last thing that it writes."""
@@ -38,13 +42,17 @@ class RunFolder:
 
   def stored_config(self) -> dict[str, Any]:
     """The run's settings, or none if only its release was copied here."""
-    return _read(self.config) if self.config.exists() else {}
+    return read_json(self.config) if self.config.exists() else {}
+
+  def stored_results(self) -> dict[str, Any]:
+    """The results of a finished run."""
+    return read_json(self.results)
 
   def split_secret(self) -> int:
     """The secret that drew this run's held-out records, or a new one."""
     if not self.split.exists():
       return secrets.randbits(128)
-    return int(_read(self.split)["secret"])
+    return int(read_json(self.split)["secret"])
 
   def check_no_outputs(self) -> None:
     """Refuses to start a run over files that it cannot make again."""
@@ -92,7 +100,8 @@ class RunFolder:
       file.write(json.dumps(row) + "\n")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
+  """A file that a run or a sweep wrote."""
   try:
     return json.loads(path.read_text(encoding="utf-8"))
   except (OSError, ValueError) as error:

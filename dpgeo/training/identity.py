@@ -14,10 +14,12 @@ from dpgeo.training.job import Job
 
 # These change speed and reporting, not the result.
 _FREE = (
+  "test.",
   "train.checkpoint_every",
   "train.diagnostics",
   "train.eval_every",
   "train.microbatch_size",
+  "train.target_share",
 )
 # Files may move. Their contents are compared instead.
 _PATHS = ("data.eval", "data.train", "model.name")
@@ -60,7 +62,7 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> list[st
   return [
     f"{name} was {value!r} and is now {current.get(name)!r}"
     for name, value in stored.items()
-    if name not in _FREE and current.get(name) != value
+    if not name.startswith(_FREE) and current.get(name) != value
   ]
 
 

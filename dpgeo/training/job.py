@@ -6,22 +6,24 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import optax
 from jaxtyping import Bool, Int
 from ml_collections import ConfigDict
 
 from dpgeo import checks
 from dpgeo.data import units
+from dpgeo.data.buckets import Bucket, first_fit, ladder
 from dpgeo.data.encoder import Encoder
 from dpgeo.data.examples import Examples
 from dpgeo.data.tasks import DataSettings
 from dpgeo.data.templates import Template
-from dpgeo.data.tokens import Corpus, Tokens, padded_length
+from dpgeo.data.tokens import Corpus, Tokens
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.report import describe, privacy_report
 from dpgeo.training import build, defaults
+from dpgeo.training.config import lora_rank
 from dpgeo.training.progress import say
+from dpgeo.training.recipe import Recipe
 from dpgeo.trees import Tree
 
 # Of b·√steps/σ: the clip norm over the noise that is left in the whole run's mean.
@@ -43,7 +45,7 @@ class Job:
   config: ConfigDict
   label: str
   plan: PrivacyPlan
-  tx: optax.GradientTransformationExtraArgs
+  recipe: Recipe
   outline: TextModel
   template: Template
   train: Corpus
@@ -61,7 +63,7 @@ class Job:
     members = units.members(splits.train, data.max_records_per_person)
     config = defaults.resolve(config, len(members))
     plan = build.plan(config, len(members))
-    tx = build.optimizer(config, plan)
+    recipe = Recipe.of(config, plan)
     outline = TextModel.of(build.outline(config))
     train = outline.corpus(splits.train, data.max_length, data.loss, "training")
     _note_blanks(splits.train, Encoder(splits.train.template, outline.vocabulary))
@@ -70,7 +72,7 @@ class Job:
       config=config,
       label=splits.label,
       plan=plan,
-      tx=tx,
+      recipe=recipe,
       outline=outline,
       template=splits.train.template,
       train=train,
@@ -84,14 +86,24 @@ class Job:
     return job
 
   @property
+  def rate(self) -> float:
+    """The peak learning rate."""
+    return self.config.optimizer.learning_rate
+
+  @property
   def unit(self) -> str:
     """What the guarantee protects."""
     return "record" if self.members.ndim == 1 else "person"
 
-  def lengths(self) -> tuple[int, ...]:
-    """The lengths to which the units are padded."""
-    longest = self.train.lengths[self.members].reshape(len(self.members), -1).max(1)
-    return tuple(np.unique(padded_length(longest, self.train.max_length)).tolist())
+  def buckets(self) -> tuple[Bucket, ...]:
+    """Those of the ladder's buckets that some unit falls into."""
+    share = 1.0 if lora_rank(self.config) else self.config.train.target_share
+    offered, members = ladder(self.train.max_length, share), self.members
+    needs = (
+      counts[members].reshape(len(members), -1).max(axis=1)
+      for counts in (self.train.lengths, self.train.targets)
+    )
+    return tuple(offered[i] for i in np.unique(first_fit(offered, *needs)))
 
   def batch(
     self, lot: Int[np.ndarray, "rows *most"], mask: Bool[np.ndarray, " rows"]
@@ -130,7 +142,7 @@ class Job:
     say(
       f"Plan: {plan.steps:,} Poisson lots of about {plan.lot_size:,} from "
       f"{plan.num_examples:,} {plural}, σ = {plan.noise_multiplier:.4g}, learning rate "
-      f"{c.optimizer.learning_rate:.2g}. {describe(plan, unit=self.unit)}"
+      f"{self.rate:.2g}. {describe(plan, unit=self.unit)}"
     )
     if not plan.noise_multiplier:
       return

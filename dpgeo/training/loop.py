@@ -20,6 +20,10 @@ from dpgeo.training.job import Job
 from dpgeo.training.step import Base, RunState, Step
 
 
+class Diverged(checks.UsageError):
+  """The model is no longer finite."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Loop:
   """The training loop, and what it reads and writes.
@@ -48,7 +52,8 @@ class Loop:
     previous = None
     with progress.progress_bar(plan, start) as bar:
       for step, lot in enumerate(lots, start + 1):
-        state, diagnostics = self.step(state, self.base, *self.job.batch(*lot))
+        batch, mask = self.job.batch(*lot)
+        state, diagnostics = self.step(state, self.base, batch, mask, self.job.rate)
         bar.set_postfix_str(progress.spent_so_far(plan, step), refresh=False)
         # Staying one step ahead keeps the device busy and the time left honest.
         jax.block_until_ready(previous or diagnostics)
@@ -96,8 +101,8 @@ def _row(step: int, diagnostics: Diagnostics) -> dict[str, Any]:
   }
 
 
-def _diverged(step: int) -> checks.UsageError:
-  return checks.UsageError(
+def _diverged(step: int) -> Diverged:
+  return Diverged(
     f"Training diverged: by step {step} the model was no longer finite. Start again in "
     "a new --workdir with a lower optimizer.learning_rate."
   )

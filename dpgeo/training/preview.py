@@ -46,19 +46,19 @@ def _show(job: Job, number: int) -> str:
 def _memory(job: Job) -> str:
   def start(model: Any) -> Any:
     build.adapt(job.config, model)
-    return initial_state(model, job.tx)
+    return initial_state(model, job.recipe(job.rate))
 
   state, base = jax.eval_shape(start, nnx.clone(job.outline.pretrained.model))
   lot = np.zeros((padded_rows(job.plan), *job.members.shape[1:]), np.int32)
-  size, longest = job.config.train.microbatch_size, job.lengths()[-1:]
-  step: Any = make_step(job.tx, size, longest)
+  size, longest = job.config.train.microbatch_size, job.buckets()[-1:]
+  step: Any = make_step(job.recipe, size, longest)
   batch = job.batch(lot, np.zeros(len(lot), bool))
-  working = step.lower(state, base, *batch).compile().memory_analysis()
+  working = step.lower(state, base, *batch, job.rate).compile().memory_analysis()
   parts = {
     "frozen weights": _bytes(base),
     "trained weights and optimizer": _bytes(state),
     "a lot's tokens": _bytes(batch),
-    f"a microbatch of {size} × {longest[0]} tokens": working.temp_size_in_bytes,
+    f"a microbatch of {size} × {longest[0].length} tokens": working.temp_size_in_bytes,
   }
   needed, available = sum(parts.values()), _available()
   lines = [f"\nMemory on the {jax.default_backend().upper()}: {needed / 1e9:.2f} GB"]

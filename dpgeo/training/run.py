@@ -1,10 +1,10 @@
 """One run, from its config to its release."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from dpgeo import checks, files
@@ -43,15 +43,15 @@ def train(
   split_secret = folder.split_secret()
   job = Job.prepare(config, data_dir, split_secret)
   pretrained = build.model(job.config)
-  state, base = initial_state(pretrained.model, job.tx)
+  state, base = initial_state(pretrained.model, job.recipe(job.rate))
   notes = identity.identify(job, pretrained.folder)
   notes["history"] = []
 
   with (
     folder.claimed(),
-    open_checkpoints(folder.private / "checkpoints") as checkpoints,
+    open_checkpoints(folder.checkpoints) as checkpoints,
   ):
-    step = make_step(job.tx, config.train.microbatch_size, job.lengths())
+    step = make_step(job.recipe, config.train.microbatch_size, job.buckets())
     loop = Loop(job, step, base, folder, checkpoints, notes)
     state = loop.run(_begin(loop, state, config, split_secret))
 
@@ -98,11 +98,12 @@ def _results(
     "model": job.config.model.name,
     "data": job.label,
     "optimizer": job.config.optimizer.name,
-    "learning_rate": job.config.optimizer.learning_rate,
+    "learning_rate": job.rate,
     "steps": cost.steps,
     "epsilon": json_number(cost.epsilon),
     "delta": cost.delta,
     "guarantee": describe(cost.plan, cost.steps, job.unit),
+    "device": jax.devices()[0].device_kind,
   }
   if "eval_nll" in history[0]:
     results["eval_nll_before"] = history[0]["eval_nll"]
@@ -121,4 +122,4 @@ def _finished_results(config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
     f"{folder.root} holds a finished run with these settings, so nothing was trained "
     "and no data was read. To train again, give a new --workdir."
   )
-  return json.loads(folder.results.read_text(encoding="utf-8"))
+  return folder.stored_results()

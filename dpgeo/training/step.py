@@ -11,7 +11,8 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from dpgeo.data.tokens import Tokens, padded_length
+from dpgeo.data.buckets import Bucket, first_fit
+from dpgeo.data.tokens import Tokens
 from dpgeo.evaluation.nll import example_loss
 from dpgeo.gradients.groups import mean_loss
 from dpgeo.gradients.microbatches import Diagnostics, clipped_sum
@@ -38,13 +39,14 @@ class Base(NamedTuple):
 
   def merge(self, params: Tree, lora_start: Tree) -> Decoder:
     """The whole model."""
-    if not isinstance(params, nnx.State):
+    if _are_adapters(params):
       params = _unstack(params)
     return nnx.merge(self.graph, params, lora_start, self.weights)
 
 
 Step = Callable[
-  [RunState, Base, Tokens, Bool[np.ndarray, " rows"]], tuple[RunState, Diagnostics]
+  [RunState, Base, Tokens, Bool[np.ndarray, " rows"], float],
+  tuple[RunState, Diagnostics],
 ]
 
 
@@ -59,6 +61,10 @@ def initial_state(
   params = _stack(params) if adapted else params
   secret = jnp.asarray(randomness.os_secret())
   return RunState(params, lora_start, tx.init(params), secret), Base(graph, weights)
+
+
+def _are_adapters(params: Tree) -> bool:
+  return not isinstance(params, nnx.State)
 
 
 def _stack(factors: nnx.State) -> Tree:
@@ -77,39 +83,49 @@ def _unstack(stacked: Tree) -> nnx.State:
   return nnx.State({"blocks": dict(enumerate(blocks))})
 
 
+@functools.lru_cache(maxsize=1)
 def make_step(
-  tx: optax.GradientTransformationExtraArgs,
+  recipe: Callable[[Any], optax.GradientTransformationExtraArgs],
   microbatch_size: int,
-  lengths: tuple[int, ...],
+  buckets: tuple[Bucket, ...],
 ) -> Step:
   """One lot's step. It reuses the memory of the state that it is given.
 
   Each row of a batch is one privacy unit: a record, or a person's records. It is cut to
-  its own `padded_length`, which must be among `lengths`.
+  the first of `buckets` that has room for it, as one must. `recipe` gives the optimizer
+  for a learning rate, which is an argument of the step, so that runs that differ only
+  in their rate or seed compile once.
   """
-  gradient = clipped_sum(_unit_loss, microbatch_size=microbatch_size, diagnostics=True)
+  gradients = [
+    clipped_sum(
+      functools.partial(_unit_loss, most_targets=bucket.targets),
+      microbatch_size=microbatch_size,
+      diagnostics=True,
+    )
+    for bucket in buckets
+  ]
 
   @functools.partial(jax.jit, donate_argnums=0)
   def step(
-    state: RunState, base: Base, batch: Tokens, mask: Bool[Array, " rows"]
+    state: RunState, base: Base, batch: Tokens, mask: Bool[Array, " rows"], rate: Array
   ) -> tuple[RunState, Diagnostics]:
-    width = batch.ids.shape[-1]
-    needed = _extent(batch.is_target).reshape(len(mask), -1).max(axis=1)
+    counts = _extent(batch.is_target), batch.is_target.sum(axis=-1)
+    own = first_fit(buckets, *(n.reshape(len(mask), -1).max(axis=1) for n in counts))
     parts = [
       gradient(
         state.params,
         state.optimizer,
-        batch.cut(length),
+        batch.cut(bucket.length),
         state.lora_start,
         base,
-        mask=mask & (padded_length(needed, width) == length),
+        mask=mask & (own == i),
         # A fixed key will do: clipped_sum mixes in the secret, the step and the row.
         key=jax.random.key(0),
       )
-      for length in set(lengths)
+      for i, (bucket, gradient) in enumerate(zip(buckets, gradients, strict=True))
     ]
     summed, diagnostics = functools.reduce(optax.tree.add, parts)
-    updates, optimizer = tx.update(summed, state.optimizer, state.params)
+    updates, optimizer = recipe(rate).update(summed, state.optimizer, state.params)
     params = optax.apply_updates(state.params, updates)
     return state._replace(params=params, optimizer=optimizer), diagnostics
 
@@ -117,12 +133,23 @@ def make_step(
 
 
 def _unit_loss(
-  params: Tree, unit: Tokens, lora_start: Tree, base: Base, key: Array
+  params: Tree,
+  unit: Tokens,
+  lora_start: Tree,
+  base: Base,
+  key: Array,
+  most_targets: int,
 ) -> Float[Array, ""]:
   """A record's loss, or the mean loss of a person's records."""
 
   def loss(params: Tree, record: Tokens, key: Array) -> Float[Array, ""]:
-    return example_loss(base.merge(params, lora_start), record, nnx.Rngs(dropout=key))
+    return example_loss(
+      base.merge(params, lora_start),
+      record,
+      nnx.Rngs(dropout=key),
+      most_targets=most_targets,
+      frozen_head=_are_adapters(params),
+    )
 
   def nth(params: Tree, i: Array) -> Float[Array, ""]:
     record = jax.tree.map(lambda x: x[i], unit)

@@ -12,7 +12,6 @@ from dpgeo.data import e2e
 from dpgeo.data.encoder import Encoder
 from dpgeo.data.examples import read_examples
 from dpgeo.data.templates import Template
-from dpgeo.data.tokens import padded_length
 from dpgeo.data.vocabulary import Vocabulary
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.models.pretrained import outline
@@ -129,12 +128,6 @@ def test_each_record_is_encoded_and_cut_alone(encode):
   for number, record in enumerate(records, 1):
     alone = encode([record], length=16)[0].take(np.array([1, 0]))
     np.testing.assert_array_equal(alone, together.take(np.array([number, 0])))
-
-
-def test_padded_lengths():
-  found = padded_length(np.array([0, 64, 65, 128, 129, 300, 512]), 512)
-  assert found.tolist() == [64, 64, 128, 128, 256, 512, 512]
-  assert padded_length(np.array([1, 100]), 100).tolist() == [100, 100]
 
 
 @pytest.mark.parametrize("scheme", ["first", "always", "normalizer"])

@@ -1,32 +1,19 @@
 """TFDS's own builders, run on local files with the network shut."""
 
 import json
-import socket
 
 import pytest
 
 import dpgeo
 from dpgeo.data import read_records
-from dpgeo.data.formats.tfds import import_tfds
 
 
 @pytest.fixture
-def downloads(tmp_path, monkeypatch):
-  """What each download "returns". Any other attempt to reach out fails the test."""
-  attempts, answers = [], []
-
-  def refuse(*arguments, **_):
-    attempts.append(arguments)
-    raise OSError("The network is shut.")
-
-  monkeypatch.setattr(socket, "getaddrinfo", refuse)
-  monkeypatch.setattr(socket.socket, "connect", refuse)
-  monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
-  manager = import_tfds().download.DownloadManager
-  monkeypatch.setattr(manager, "_download", refuse)
-  monkeypatch.setattr(manager, "download_and_extract", lambda *_: answers.pop())
-  yield answers
-  assert attempts == []
+def downloads(offline_tfds, monkeypatch):
+  """What each download "returns"."""
+  answers = []
+  monkeypatch.setattr(offline_tfds, "download_and_extract", lambda *_: answers.pop())
+  return answers
 
 
 def test_a_data_set_is_prepared_once_with_text_and_label_names(downloads, tmp_path):

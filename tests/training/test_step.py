@@ -7,6 +7,7 @@ from flax import nnx
 
 import dpgeo
 from dpgeo import models
+from dpgeo.data.buckets import Bucket
 from dpgeo.data.tokens import Tokens
 from dpgeo.evaluation.nll import example_loss
 from dpgeo.training.step import initial_state, make_step
@@ -26,10 +27,10 @@ def tokens(lengths):
 
 def stepper(model, tx):
   state, base = initial_state(model, tx)
-  step = make_step(tx, 2, (64, 128))
+  step = make_step(lambda _: tx, 2, (Bucket(64, 32), Bucket(96, 68), Bucket(128, 128)))
 
   def change(batch, mask):
-    after, diagnostics = step(jax.tree.map(np.array, state), base, batch, mask)
+    after, diagnostics = step(jax.tree.map(np.array, state), base, batch, mask, 1)
     assert diagnostics.examples == mask.sum()
     return flat(state.params) - flat(after.params)
 

@@ -13,7 +13,9 @@ import dpgeo
 from dpgeo import training
 from dpgeo.models import Decoder, families
 from dpgeo.privacy import randomness
-from dpgeo.training import build, run
+from dpgeo.training import run
+from dpgeo.training.recipe import OPTIMIZERS as FACTORIES
+from dpgeo.training.recipe import Recipe
 from tests.helpers import OPTIMIZERS, make_plan
 from tests.training.runs import contents, read_json, tiny_config
 
@@ -148,14 +150,13 @@ def test_schedules_waste_no_step(schedule, expected):
     "optimizer.warmup_steps": 1,
     "train.steps": 5,
   }
-  rate = build._schedule(tiny_config("", **overrides), 1.0)
+  config = tiny_config("", **overrides)
+  rate = Recipe.of(config, make_plan(steps=config.train.steps))._peaking(1.0)
   assert [rate(t) for t in range(5)] == pytest.approx(expected, abs=1e-5)
 
 
 def test_every_optimizer_setting_reaches_an_optimizer():
-  taken = {
-    name for f in build.OPTIMIZERS.values() for name in inspect.signature(f).parameters
-  }
+  taken = {name for f in FACTORIES.values() for name in inspect.signature(f).parameters}
   assert set(training.default_config().optimizer) - taken == {
     "name",
     "schedule",
@@ -176,5 +177,5 @@ def test_gpt2_has_the_paper_s_49_blocks():
   config = tiny_config(
     "", **{"privacy.clipping": "per_matrix", "privacy.clip_norm": 0.7}
   )
-  rule = jax.eval_shape(build.optimizer(config, make_plan(1.0)).init, params)[0][0]
+  rule = jax.eval_shape(Recipe.of(config, make_plan(1.0))(1.0).init, params)[0][0]
   np.testing.assert_allclose(rule.block_bounds, [0.1] * 49)

@@ -30,9 +30,8 @@ def read(source: str) -> Numbered:
       builder.download_and_prepare(download_config=settings, file_format="array_record")
     examples = builder.as_data_source(split=split or "train")
   except Exception as error:  # A builder can raise anything.
-    cause = next(iter(str(error).strip().splitlines()), "")[:300].rstrip(".")
     raise checks.UsageError(
-      f"{source} did not load ({type(error).__name__}: {cause}). Write tfds:NAME, "
+      f"{source} did not load ({cause(error)}). Write tfds:NAME, "
       "tfds:NAME/CONFIG or tfds:NAME@SPLIT. The first use needs a network, or a copy "
       "in the array_record format under $TFDS_DATA_DIR."
     ) from error
@@ -40,6 +39,12 @@ def read(source: str) -> Numbered:
     record = make_record(number, _columns(example, builder.info.features))
     check_limits(number, record)
     yield number, record
+
+
+def cause(error: BaseException) -> str:
+  """An error of TFDS's, in one line."""
+  first = next(iter(str(error).strip().splitlines()), "")
+  return f"{type(error).__name__}: {first[:300].rstrip('.')}"
 
 
 def import_tfds() -> Any:
@@ -54,14 +59,15 @@ def import_tfds() -> Any:
 
 
 def _builder(tfds: Any, name: str) -> Any:
+  folder = os.environ.get("TFDS_DATA_DIR")  # TFDS would read it only once.
   try:
-    return tfds.builder(name, try_gcs=False)
+    return tfds.builder(name, data_dir=folder, try_gcs=False)
   except tfds.core.registered.DatasetNotFoundError:
     root, stem = Path(tfds.__file__).parent, name.split("/")[0].split(":")[0]
     own = [path for path in root.glob("*/*.py") if path.stem == stem]
     for module in [f"{path.parent.name}.{stem}" for path in own] or _LAZY:
       importlib.import_module(f"tensorflow_datasets.{module}")
-    return tfds.builder(name, try_gcs=False)
+    return tfds.builder(name, data_dir=folder, try_gcs=False)
 
 
 def _columns(example: Any, features: Any, prefix: str = "") -> dict[str, Any]:

@@ -1,0 +1,26 @@
+"""DP-Muon's table on E2E: four methods on all weights of GPT-2 124M, at ε = 8.
+
+    dpgeo sweep --config=muon_e2e && dpgeo table
+
+Sizes: paper, gpu, cpu and smoke. docs/tables.md describes them.
+"""
+
+from ml_collections import ConfigDict
+
+from dpgeo.configs import _muon, _sizes, e2e
+from dpgeo.sweeps import Sweep
+
+_PUBLISHED = {
+  "DP-Adam": {"NLL": 0.4961, "BLEU": 18.49},
+  "DP-Muon": {"NLL": 0.4553, "BLEU": 32.91},
+  "DP-MuonBC": {"NLL": 0.4490, "BLEU": 34.92},
+}
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+  _sizes.check(size, cpu=True)
+  return _muon.sized(e2e.get_config(), size)
+
+
+def sweep(size: str = "paper") -> Sweep:
+  return _muon.sweep("E2E", size, e2e.get_config().optimizer.learning_rate, _PUBLISHED)

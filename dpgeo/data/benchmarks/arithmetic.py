@@ -1,0 +1,75 @@
+"""Word problems: Math-10K or a substitute, and LLM-Adapters' four test sets."""
+
+import re
+
+from dpgeo import checks
+from dpgeo.data.benchmarks import sources
+from dpgeo.data.examples import Examples, Row, Splits, read_examples
+from dpgeo.data.templates import INSTRUCTION
+
+VALIDATION_QUESTIONS = 200
+
+_FOLDERS = {"GSM8K": "gsm8k", "AQuA": "AQuA", "MAWPS": "mawps", "SVAMP": "SVAMP"}
+_SUBSTITUTE = "a substitute for Math-10K (GSM8K and MAWPS, without the test questions)"
+
+
+def load(data_dir: sources.DataDir) -> Splits:
+  """math/math_10k.json if there is one, or else the substitute.
+
+  A few questions, each with all its solutions, are set aside for validation.
+  """
+  if data_dir and (path := sources.find(data_dir, "math/math_10k.json")):
+    label, rows = "Math-10K", read_examples(path, INSTRUCTION).rows
+  else:
+    asked = {_key(row) for test in tests(data_dir).values() for row in test.rows}
+    rows = [
+      row for row in _gsm8k(data_dir) + _mawps(data_dir) if _key(row) not in asked
+    ]
+    label = _SUBSTITUTE
+  rows = sources.shuffled(rows)
+  questions = list(dict.fromkeys(map(_key, rows)))
+  if len(questions) <= VALIDATION_QUESTIONS:
+    raise checks.UsageError(
+      f"{label} has {len(questions)} questions, and validation alone takes "
+      f"{VALIDATION_QUESTIONS}. Use the whole files."
+    )
+  aside = set(questions[:VALIDATION_QUESTIONS])
+  parts = ([r for r in rows if (_key(r) in aside) == held] for held in (False, True))
+  return Splits(label, *(sources.examples("Math", INSTRUCTION, p) for p in parts))
+
+
+def tests(data_dir: sources.DataDir) -> dict[str, Examples]:
+  """Each test set, with the bare answers as completions."""
+  found = {}
+  for name, folder in _FOLDERS.items():
+    file, split = f"math/{folder}/test.json", f"dpgeo_math_tests@{name.lower()}"
+    pairs = sources.own_rows(data_dir, file, split, ("instruction", "answer"))
+    found[name] = sources.examples(file, INSTRUCTION, [(q, "", a) for q, a in pairs])
+  return found
+
+
+def _gsm8k(data_dir: sources.DataDir) -> list[Row]:
+  columns = ("question", "answer")
+  if data_dir:
+    path = sources.locate(data_dir, "math/gsm8k/train.jsonl")
+    pairs = sources.read_columns(path, columns)
+  else:
+    pairs = [sources.texts(0, r, columns) for r in sources.download("gsm8k@train")]
+  # The marks in << >> are for a calculator.
+  steps = ((q, re.sub(r"<<.*?>>", "", a).rpartition("####")) for q, a in pairs)
+  return [_solved(question, work, answer) for question, (work, _, answer) in steps]
+
+
+def _mawps(data_dir: sources.DataDir) -> list[Row]:
+  columns = ("original_text", "equation", "ans")
+  rows = sources.own_rows(data_dir, "math/mawps/trainset.json", "dpgeo_mawps", columns)
+  return [_solved(q, equation, a.removesuffix(".0")) for q, equation, a in rows]
+
+
+def _solved(question: str, work: str, answer: str) -> Row:
+  return question, "", f"{work.strip()}\nThe answer is {answer.strip()}."
+
+
+def _key(row: Row) -> str:
+  """The question, without case, spacing or punctuation."""
+  return re.sub(r"[\W_]+", "", row[0].lower())

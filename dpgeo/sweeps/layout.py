@@ -1,0 +1,121 @@
+"""The columns and notes of a sweep's table, in no particular format."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from dpgeo.privacy.report import round_up
+from dpgeo.sweeps import tuning
+from dpgeo.sweeps.design import Sweep
+from dpgeo.sweeps.manifest import Manifest
+from dpgeo.sweeps.summary import VALIDATION, Line, Outcome, Spread
+
+_AT_EDGE = "†"
+
+
+class Entry(NamedTuple):
+  """A cell as it is printed, and its figure with every digit, if it is one."""
+
+  text: str
+  figure: float | Spread | None = None
+
+
+class Table(NamedTuple):
+  """A title, the entries of each column, and notes."""
+
+  title: str
+  columns: dict[str, list[Entry]]
+  notes: list[str]
+
+  @classmethod
+  def of(cls, manifest: Manifest, lines: list[Line]) -> Self:
+    """The table of the runs so far."""
+    labels = [{k: Entry(v) for k, v in line.row.labels.items()} for line in lines]
+    setups = [_setup(line, len(manifest.sweep.seeds)) for line in lines]
+    scores = [line.scores(manifest) for line in lines]
+    columns = _by_column(labels) | _by_column(setups)
+
+    names = [
+      *(n for row in scores for n in row),
+      *(n for x in lines for n in x.row.published),
+    ]
+    for name in sorted(dict.fromkeys(names), key=lambda n: VALIDATION not in n):
+      digits = 2 if name.startswith(("BLEU", "ROUGE")) else 3
+      columns[name] = [_score(row.get(name), digits) for row in scores]
+      published = [line.row.published.get(name) for line in lines]
+      if any(x is not None for x in published):
+        columns[f"{name}, published"] = [_score(x, digits) for x in published]
+    return cls(manifest.sweep.title, columns, list(_notes(manifest.sweep, lines)))
+
+
+def _by_column(rows: list[dict[str, Entry]]) -> dict[str, list[Entry]]:
+  names = dict.fromkeys(name for row in rows for name in row)
+  return {name: [row.get(name, Entry("")) for row in rows] for name in names}
+
+
+def _setup(line: Line, seeds: int) -> dict[str, Entry]:
+  entries = {"Accounted ε": Entry("")}
+  if (epsilon := line.largest("epsilon")) is not None:
+    text = round_up(epsilon) if math.isfinite(epsilon) else "∞"
+    entries["Accounted ε"] = Entry(text, epsilon)
+  for task, outcome in line.outcomes.items():
+    rate = next(iter(outcome.results("learning_rate")), None)
+    text = f"{rate:.3g}{_AT_EDGE * _at_edge(outcome)}" if rate else ""
+    entries[line.titled("Rate", task)] = Entry(text, rate)
+    done = len(outcome.runs)
+    count = f"{done} of {seeds}" if done < seeds else str(done)
+    failed = f" ({outcome.diverged} diverged)" if outcome.diverged else ""
+    entries[line.titled("Seeds", task)] = Entry(count + failed, done)
+  return entries
+
+
+def _at_edge(outcome: Outcome) -> bool:
+  return bool(outcome.runs and outcome.tried) and not tuning.is_bracketed(outcome.tried)
+
+
+def _score(figure: float | Spread | None, digits: int) -> Entry:
+  if figure is None:
+    return Entry("")
+  parts = figure if isinstance(figure, Spread) else [figure]
+  return Entry(" ± ".join(f"{x:.{digits}f}" for x in parts if x is not None), figure)
+
+
+def _notes(sweep: Sweep, lines: list[Line]) -> Iterator[str]:
+  outcomes = [outcome for line in lines for outcome in line.outcomes.values()]
+
+  def listed(values: Iterator[object]) -> str:
+    return "; ".join(dict.fromkeys(map(str, values)))
+
+  if any(outcome.runs for outcome in outcomes):
+    model, data, device = (
+      listed(x for outcome in outcomes for x in outcome.results(name))
+      for name in ("model", "data", "device")
+    )
+    yield f"Model: {model}. Data: {data}. Device: {device}."
+    delta = max(filter(None, (line.largest("delta") for line in lines)))
+    yield (
+      f"ε is the most that one of the row's runs spent, at δ ≤ {round_up(delta)}, with "
+      "all its blocks accounted as one release. It covers neither the other runs, nor "
+      "the choice among them, nor these scores."
+    )
+  if len(sweep.seeds) > 1:
+    yield "Figures are means over seeds, ± their standard deviation."
+  if sweep.trials == 1:
+    yield "Learning rates are not tuned."
+  else:
+    yield (
+      f"Each row tried {sweep.trials} learning rates by the same search, on its first "
+      "seed, and kept the one with the least validation NLL. Test scores took no part."
+    )
+  if any(map(_at_edge, outcomes)):
+    yield f"{_AT_EDGE} The lowest or highest tried: more --trials may do better."
+  if missing := sum(len(sweep.seeds) - len(o.runs) - o.diverged for o in outcomes):
+    yield (
+      f"Unfinished: {missing} of {len(sweep.seeds) * len(outcomes)} runs to report are "
+      "missing. The sweep's command goes on with them."
+    )
+  order = list(dict.fromkeys(name for outcome in outcomes for name in outcome.scores))
+  protocols = {pair for outcome in outcomes for pair in outcome.protocols}
+  for name, protocol in sorted(protocols, key=lambda p: (order.index(p[0]), p)):
+    yield f"{name}: {protocol}"
+  yield from sweep.notes

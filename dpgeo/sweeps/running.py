@@ -1,0 +1,109 @@
+"""Runs what a sweep still lacks."""
+
+import copy
+import dataclasses
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from dpgeo import checks, files
+from dpgeo.sweeps.cell import Cell
+from dpgeo.sweeps.design import Sweep
+from dpgeo.sweeps.manifest import Manifest, cell_configs
+from dpgeo.training import testing
+from dpgeo.training.config import flatten
+from dpgeo.training.loop import Diverged
+from dpgeo.training.progress import say
+from dpgeo.training.run import train
+
+
+def run_sweep(
+  config: ConfigDict,
+  sweep: Sweep,
+  workdir: str | Path,
+  *,
+  data_dir: str | Path | None = None,
+  only: Sequence[str] = (),
+  job: int = 0,
+  jobs: int = 1,
+  dry_run: bool = False,
+) -> None:
+  """Tunes each row, runs its seeds, and scores those on the test split.
+
+  Finished runs are skipped, and an interrupted one resumes.
+
+  Args:
+    config: the settings that the rows override.
+    sweep: the rows.
+    workdir: the sweep's folder, which all jobs share.
+    data_dir: a folder of benchmark files. Without it they come through TFDS.
+    only: runs just the rows whose folder's name has one of these texts.
+    job: which share of the work to do, from 0.
+    jobs: how many shares there are. None waits for another.
+    dry_run: lists this job's share, and does nothing.
+  """
+  if checks.integer("job", job, minimum=0) >= checks.integer("jobs", jobs):
+    raise checks.UsageError(f"job={job} is not below jobs={jobs}. Count jobs from 0.")
+  configs = cell_configs(config, sweep)
+  settings = {name: flatten(own) for name, own in configs.items()}
+  manifest = Manifest(Path(workdir).expanduser(), sweep, settings)
+  units = list(_units(manifest, only))
+  share = units[job * len(units) // jobs : (job + 1) * len(units) // jobs]
+  if dry_run:
+    for cell in share:
+      seeds = ", ".join(map(str, cell.seeds))
+      print(f"{cell.name}: trials {cell.trials}, seeds {seeds}")
+    runs = sum(cell.trials + len(cell.seeds) - 1 for cell in share)
+    print(
+      f"{runs} runs in job {job} of {jobs}. Up to {len(units)} jobs would have work."
+    )
+    return
+
+  manifest.store()
+  for cell in share:
+    own = configs[cell.name]
+    while (rate := cell.search()[1]) is not None:
+      _train(cell, own, rate, cell.seeds[0], data_dir)
+    for chosen, seed in cell.chosen_runs():
+      _train(cell, own, chosen, seed, data_dir)
+      if testing.has_test_split(own) and (run := cell.run(chosen, seed)).finished():
+        testing.score_run(run, own.test.to_dict(), data_dir)
+
+
+def _units(manifest: Manifest, only: Sequence[str]) -> Iterator[Cell]:
+  """The parts that depend on no other. Neighbours share their compiled step."""
+  cells = [cell for row in manifest.sweep.rows for _, cell in manifest.cells(row)]
+  for text in only:
+    if not any(text.lower() in cell.name for cell in cells):
+      raise checks.UsageError(
+        f"No row's name has {text!r}. One is {cells[0].name}; --dry_run lists all."
+      )
+  for cell in cells:
+    if only and not any(text.lower() in cell.name for text in only):
+      continue
+    if cell.trials > 1:  # Its seeds wait for its search.
+      yield cell
+    else:
+      yield from (dataclasses.replace(cell, seeds=[seed]) for seed in cell.seeds)
+
+
+def _train(
+  cell: Cell,
+  config: ConfigDict,
+  rate: float | None,
+  seed: int,
+  data_dir: str | Path | None,
+) -> None:
+  run, config = cell.run(rate, seed), copy.deepcopy(config)
+  config.optimizer.learning_rate, config.seed = rate, seed
+  if not (run.finished() or run.diverged.exists()):
+    say(f"\n== {run.root}")
+    try:
+      train(config, run.root, data_dir=data_dir)
+    except Diverged:
+      say("It diverged. The sweep goes on.")
+      files.write_whole(run.diverged, "")
+  # A run that has ended cannot resume. These are its largest files, and hold secrets.
+  shutil.rmtree(run.checkpoints, ignore_errors=True)

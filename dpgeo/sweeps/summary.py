@@ -1,0 +1,127 @@
+"""A sweep's runs, gathered into rows of figures."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from dpgeo.sweeps import tuning
+from dpgeo.sweeps.cell import Cell
+from dpgeo.sweeps.design import Row
+from dpgeo.sweeps.manifest import Manifest
+from dpgeo.training import testing
+from dpgeo.training.folder import RunFolder, read_json
+
+VALIDATION = "Validation NLL"
+
+BySeed = dict[int, float]
+
+
+class Spread(NamedTuple):
+  """The mean over seeds, and their sample standard deviation if there are several."""
+
+  mean: float
+  deviation: float | None
+
+  @classmethod
+  def of(cls, values: Sequence[float]) -> Self:
+    """The figures of these seeds."""
+    mean = statistics.fmean(values)
+    squares = sum((value - mean) ** 2 for value in values)
+    return cls(mean, (squares / (len(values) - 1)) ** 0.5 if len(values) > 1 else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+  """One row on one task, so far.
+
+  Attributes:
+    tried: the rates of its search, with their validation NLL.
+    runs: by seed, those at the chosen rate that have finished and been scored.
+    diverged: how many at that rate diverged.
+    scores: by name, the value for each seed.
+    protocols: how each test score was made.
+  """
+
+  cell: Cell
+  tried: tuning.Tried
+  runs: dict[int, RunFolder]
+  diverged: int
+  scores: dict[str, BySeed]
+  protocols: set[tuple[str, str]]
+
+  @classmethod
+  def of(cls, cell: Cell) -> Self:
+    """Reads the cell's folders."""
+    chosen = {seed: cell.run(rate, seed) for rate, seed in cell.chosen_runs()}
+    runs, protocols = {}, set()
+    scores: dict[str, BySeed] = {}
+    for seed, run in chosen.items():
+      if not run.finished() or (tested := _test_scores(cell, run)) is None:
+        continue
+      runs[seed] = run
+      if (nll := run.stored_results().get("eval_nll")) is not None:
+        scores.setdefault(VALIDATION, {})[seed] = nll
+      for name, score in tested.items():
+        scores.setdefault(name, {})[seed] = float(score["value"])
+        protocols.add((name, score["protocol"]))
+    diverged = sum(run.diverged.exists() for run in chosen.values())
+    return cls(cell, cell.search()[0], runs, diverged, scores, protocols)
+
+  def reported(self, name: str) -> list[Any]:
+    """A field of each run's privacy.json, which its mechanism wrote."""
+    return [read_json(r.release / "privacy.json")[name] for r in self.runs.values()]
+
+  def results(self, name: str) -> list[Any]:
+    """A field of each run's results.json."""
+    return [run.stored_results()[name] for run in self.runs.values()]
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+  """One row, with its outcome on each task."""
+
+  row: Row
+  outcomes: dict[str, Outcome]
+
+  def largest(self, name: str) -> float | None:
+    """The largest "epsilon" or "delta" of any of its runs."""
+    found = [x for outcome in self.outcomes.values() for x in outcome.reported(name)]
+    return max(map(float, found), default=None)
+
+  def scores(self, manifest: Manifest) -> dict[str, Spread]:
+    """By column. Where tasks share a score's name, it gains the task's."""
+    columns: dict[str, BySeed] = {}
+    for task, outcome in self.outcomes.items():
+      for name, values in outcome.scores.items():
+        shared = name in (VALIDATION, "NLL", "BLEU", "ROUGE-L") or name in columns
+        columns[self.titled(name, task) if shared else name] = values
+    for name, parts in manifest.sweep.averages.items():
+      if seeds := set.intersection(*(set(columns.get(part, ())) for part in parts)):
+        columns[name] = {
+          s: statistics.fmean(columns[p][s] for p in parts) for s in seeds
+        }
+    return {name: Spread.of([*values.values()]) for name, values in columns.items()}
+
+  def titled(self, name: str, task: str) -> str:
+    """The name of a column that each task has."""
+    return f"{name} ({task})" if len(self.outcomes) > 1 else name
+
+
+def lines(manifest: Manifest) -> list[Line]:
+  """Every row, whether it has run or not."""
+  return [
+    Line(row, {task: Outcome.of(cell) for task, cell in manifest.cells(row)})
+    for row in manifest.sweep.rows
+  ]
+
+
+def _test_scores(cell: Cell, run: RunFolder) -> dict[str, Any] | None:
+  if not testing.has_test_split(run.stored_config()):
+    return {}
+  settings = {
+    name.removeprefix("test."): value
+    for name, value in cell.settings.items()
+    if name.startswith("test.")
+  }
+  return testing.stored_scores(run, settings)

@@ -1,0 +1,33 @@
+"""The search for a learning rate. Every method gets the same rule and effort."""
+
+import math
+from collections.abc import Mapping
+
+_FACTOR = 3
+
+# For each rate that was tried, its validation NLL: infinite if it diverged.
+Tried = Mapping[float, float]
+
+
+def best_rate(tried: Tried) -> float:
+  """The rate with the least NLL, or of equals the lowest."""
+  return min(sorted(tried), key=tried.__getitem__)
+
+
+def is_bracketed(tried: Tried) -> bool:
+  """Whether a lower and a higher rate both did worse than the best."""
+  return min(tried) < best_rate(tried) < max(tried)
+
+
+def next_rate(tried: Tried) -> float:
+  """Past the best rate while it is at an end, and then towards its better neighbour."""
+  rates, best = sorted(tried), best_rate(tried)
+  if best == rates[-1] and math.isfinite(tried[best]):
+    rate = best * _FACTOR
+  elif best == rates[0]:
+    rate = best / _FACTOR
+  else:
+    at = rates.index(best)
+    rate = math.sqrt(best * min(rates[at - 1], rates[at + 1], key=tried.__getitem__))
+  rounded = (float(f"{rate:.{digits}g}") for digits in range(2, 18))
+  return next((r for r in rounded if r not in tried), max(rates) * _FACTOR)

@@ -1,0 +1,30 @@
+"""Writes a sweep's table and its picture into its folder."""
+
+import io
+from pathlib import Path
+
+from dpgeo import checks, files
+from dpgeo.sweeps import plots, summary
+from dpgeo.sweeps.formats import FORMATS
+from dpgeo.sweeps.layout import Table
+from dpgeo.sweeps.manifest import Manifest
+
+
+def write_table(workdir: str | Path) -> dict[str, str]:
+  """Writes table.md, table.csv, table.tex and curves.png, for the runs so far.
+
+  Returns:
+    The table under "md", "csv" and "tex".
+  """
+  manifest = Manifest.read(Path(workdir).expanduser())
+  lines = summary.lines(manifest)
+  table, picture = Table.of(manifest, lines), io.BytesIO()
+  texts = {suffix: render(table) for suffix, render in FORMATS.items()}
+  plots.draw(table.title, lines).savefig(picture, format="png", dpi=100)
+  try:
+    for suffix, text in texts.items():
+      files.write_whole(manifest.root / f"table.{suffix}", text)
+    files.write_whole(manifest.root / "curves.png", picture.getvalue())
+  except OSError as error:
+    checks.notify(f"The table was not saved in {manifest.root}: {error.strerror}.")
+  return texts

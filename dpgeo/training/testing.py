@@ -1,0 +1,57 @@
+"""Scores a finished run's release on its benchmark's test split, in scores.json."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dpgeo import files
+from dpgeo.data.benchmarks import BENCHMARKS
+from dpgeo.evaluation.text_model import TextModel
+from dpgeo.privacy.report import json_number
+from dpgeo.training.folder import RunFolder, read_json
+from dpgeo.training.progress import say
+
+FORMAT_VERSION = 1
+
+
+def has_test_split(config: Mapping[str, Any]) -> bool:
+  """Whether the run trains on a benchmark, and not on the user's own file."""
+  return config["data"]["task"] in BENCHMARKS and not config["data"]["train"]
+
+
+def stored_scores(run: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+  """The run's scores, if they were made under this `test` section of a config."""
+  stored = read_json(run.scores) if run.scores.exists() else {}
+  return stored["scores"] if stored.get("settings") == _protocol(settings) else None
+
+
+def score_run(
+  run: RunFolder, settings: Mapping[str, Any], data_dir: str | Path | None
+) -> dict[str, Any]:
+  """Each score's `value` and `protocol`, computed unless they are stored."""
+  if (stored := stored_scores(run, settings)) is not None:
+    return stored
+  # The metrics' libraries take seconds to load.
+  from dpgeo.evaluation.scoring import Scorer
+
+  config = run.stored_config()
+  say(f"Scoring {run.root} on the test split.")
+  model = TextModel.load(run.release, config["model"]["dtype"], None, ())
+  scorer = Scorer(
+    model, config["data"]["task"], config["data"]["max_length"], **settings
+  )
+  scores = {
+    name: {"value": json_number(value), "protocol": protocol}
+    for name, (value, protocol) in scorer.scores(data_dir).items()
+  }
+  lines = [json.dumps(text, ensure_ascii=False) + "\n" for text in scorer.written]
+  if lines:
+    files.write_whole(run.texts, "".join(lines))
+  header = {"format_version": FORMAT_VERSION, "settings": _protocol(settings)}
+  files.write_json(run.scores, header | {"scores": scores})
+  return scores
+
+
+def _protocol(settings: Mapping[str, Any]) -> dict[str, Any]:
+  return {name: value for name, value in settings.items() if name != "batch_size"}

@@ -1,0 +1,114 @@
+"""The tables' configs have the papers' settings, and trace at Gemma's full shapes."""
+
+import importlib
+import json
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import dpgeo
+from dpgeo.data.buckets import Bucket
+from dpgeo.data.tokens import Tokens
+from dpgeo.privacy.sampler import padded_rows
+from dpgeo.sweeps.manifest import cell_configs
+from dpgeo.training import build
+from dpgeo.training.recipe import Recipe
+from dpgeo.training.step import initial_state, make_step
+from tests.helpers import make_plan
+
+TABLES = ["muon_e2e", "muon_dart", "prism_main", "prism_ranks", "prism_backbones"]
+SIZES = (
+  "hidden_size",
+  "intermediate_size",
+  "num_hidden_layers",
+  "num_attention_heads",
+  "num_key_value_heads",
+  "vocab_size",
+)
+# The text models' sizes, and their published numbers of weights.
+GEMMA = {
+  "google/gemma-3-4b-pt": ((2560, 10240, 34, 8, 4, 262_144), 3_880_099_328),
+  "google/gemma-2-9b": ((3584, 14336, 42, 16, 8, 256_000), 9_241_705_984),
+  "google/gemma-3-12b-pt": ((3840, 15360, 48, 16, 8, 262_144), 11_765_788_416),
+}
+
+
+def cells(table, size="paper"):
+  module = importlib.import_module(f"dpgeo.configs.{table}")
+  return cell_configs(module.get_config(size), module.sweep(size))
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_each_size_is_valid_and_the_smaller_ones_need_no_gemma(table):
+  for size in ("paper", "gpu", "smoke"):
+    for config in cells(table, size).values():
+      Recipe.of(config, make_plan(1.0))
+      assert (config.model.name in GEMMA) == (size == "paper" and "prism" in table)
+  with pytest.raises(dpgeo.UsageError, match="Did you mean 'smoke'"):
+    cells(table, "smok")
+
+
+def test_the_papers_set_ups():
+  for table, records, epochs in (("muon_e2e", 42_061, 10), ("muon_dart", 62_659, 15)):
+    for config in cells(table).values():
+      assert (config.privacy.epsilon, config.privacy.lot_size) == (8, 1024)
+      assert config.train.steps * 1024 / records == pytest.approx(epochs, abs=0.03)
+  main = cells("prism_main")
+  assert len(main) == 3 * 7 * 2
+  assert {
+    (c.data.task, c.train.steps, c.data.max_length, c.optimizer.learning_rate)
+    for c in main.values()
+  } == {("glue8", 500, 384, 2e-4), ("math", 300, 256, 3e-4)}
+  assert {(c.privacy.epsilon, c.privacy.clip_norm) for c in main.values()} == {
+    (3, 1),
+    (6, 1),
+    (math.inf, math.inf),
+  }
+  assert {c.lora.rank for c in cells("prism_ranks").values()} == {8, 16, 32}
+
+
+def gemma_cells():
+  """Every backbone, rank and method, at least once."""
+  main, ranks, backbones = map(cells, TABLES[2:])
+  chosen = {n: c for n, c in main.items() if "-6" in n and n.endswith("/glue8")}
+  chosen |= {n: c for n, c in main.items() if "none,method=prism/math" in n}
+  chosen |= {n: c for n, c in ranks.items() if "prism/math" in n and "16" not in n}
+  return chosen | {n: c for n, c in backbones.items() if "prism" in n and "4b" not in n}
+
+
+@pytest.mark.parametrize("name", gemma_cells())
+def test_the_step_traces_at_full_shape(name, tmp_path):
+  config = gemma_cells()[name]
+  sizes, weights = GEMMA[config.model.name]
+  text = dict(zip(SIZES, sizes, strict=True), head_dim=256)
+  if "gemma-2" in config.model.name:
+    settings = {"model_type": "gemma2", **text}
+  else:
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    text |= {"model_type": "gemma3_text", "rope_scaling": scaling}
+    settings = {"model_type": "gemma3", "text_config": text | {"sliding_window": 1024}}
+  (tmp_path / "config.json").write_text(json.dumps(settings))
+  config.model.name, config.model.dtype = str(tmp_path), "bfloat16"
+
+  sigma = 0.5 * math.isfinite(config.privacy.epsilon)
+  plan = make_plan(sigma, config.privacy.lot_size, config.train.steps, 10_000)
+  recipe = Recipe.of(config, plan)
+
+  def start(model):
+    build.adapt(config, model)
+    return initial_state(model, recipe(1.0))
+
+  state, base = jax.eval_shape(start, build.outline(config).model)
+  assert sum(x.size for x in jax.tree.leaves(base)) == weights
+  width, mlp, layers, heads, kv_heads, _ = sizes
+  sides = 5 * width + 256 * (heads + 2 * kv_heads) + 2 * mlp  # q, k, v, up and down.
+  trained = sum(x.size for x in jax.tree.leaves(state.params))
+  assert trained == layers * config.lora.rank * sides
+
+  shape = padded_rows(plan), config.data.max_length
+  batch = Tokens(np.zeros(shape, np.int32), np.zeros(shape, bool))
+  step = make_step(recipe, config.train.microbatch_size, (Bucket(shape[1], shape[1]),))
+  after, _ = jax.eval_shape(step, state, base, batch, np.zeros(shape[0], bool), 1.0)
+  assert after == state
