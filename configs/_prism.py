@@ -79,7 +79,7 @@ def sweep(
     if size == "gpu":  # A small model has further to go.
       own["optimizer.learning_rate"] = 1e-3
     if size == "smoke":
-      del own["train.steps"], own["data.max_length"]
+      del own["train.steps"]
   return Sweep(
     title=f"{title}, {_sizes.NAMES[size]}",
     rows=rows,

@@ -41,6 +41,7 @@ def smoke(config: ConfigDict) -> None:
   config.data.max_eval_records = 2
   config.privacy.lot_size = 2
   config.train.microbatch_size = 2
+  config.train.buckets = 1
   config.train.steps = 2
   config.test.max_records = 2
   config.test.max_new_tokens = 4

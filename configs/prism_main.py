@@ -46,8 +46,9 @@ def sweep(size: str = "paper") -> Sweep:
   if size == "cpu":
     return _on_e2e()
   cases = list(itertools.product(_PRIVACY, _prism.METHODS))
-  if size == "smoke":  # Each method once.
-    cases = list(zip(itertools.cycle(_PRIVACY), _prism.METHODS))
+  tasks = ["GLUE8", "Math"]
+  if size == "smoke":  # Each method once. The smoke size of prism_ranks has GLUE8.
+    cases, tasks = list(zip(itertools.cycle(_PRIVACY), _prism.METHODS)), ["Math"]
   rows = [
     Row(
       {"Privacy": privacy, "Method": method},
@@ -56,7 +57,7 @@ def sweep(size: str = "paper") -> Sweep:
     )
     for privacy, method in cases
   ]
-  return _prism.sweep("PRISM's main table", size, rows)
+  return _prism.sweep("PRISM's main table", size, rows, tasks)
 
 
 def _on_e2e() -> Sweep:

@@ -69,15 +69,20 @@ def test_the_python_in_the_docs_runs(page):
 
 
 def test_every_export_and_setting_is_documented():
-  from dpgeo import models
+  from dpgeo import diagnostics, models, sweeps
   from dpgeo.training import config
 
   library = (ROOT / "docs" / "library.md").read_text(encoding="utf-8")
   assert [
     n for n in dpgeo.__all__ if not re.search(rf"`(dpgeo\.)?{n}\b", library)
   ] == []
-  page = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
-  assert [n for n in models.__all__ if f"`{n}`" not in page] == []
+  for package, name in (
+    (models, "models"),
+    (sweeps, "tables"),
+    (diagnostics, "diagnostics"),
+  ):
+    page = (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
+    assert [n for n in package.__all__ if not re.search(rf"`{n}\b", page)] == []
   training = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
   assert [
     n for n in config.flatten(config.default_config()) if f"`{n}`" not in training

@@ -24,7 +24,11 @@ class Attention(nnx.Module):
   """Attention in which groups of query heads share their keys and values."""
 
   def __init__(
-    self, config: DecoderConfig, window: int | None, dtype: DTypeLike, rngs: nnx.Rngs
+    self,
+    config: DecoderConfig,
+    window: int | None,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs | None,
   ) -> None:
     self.config, self.window, self.dtype = config, window, dtype
     self.rotary = (window and config.window_rotary) or config.rotary

@@ -32,7 +32,9 @@ _Stream = Float[Array, "T width"]
 class Mlp(nnx.Module):
   """down(f(up(x))), or with a gate, down(f(gate(x))·up(x))."""
 
-  def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+  def __init__(
+    self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs | None
+  ) -> None:
     self.activation = config.activation
     linear = functools.partial(Linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
     self.gate = linear(config.width, config.mlp_width) if config.gated_mlp else None
@@ -48,7 +50,11 @@ class Block(nnx.Module):
   """Attention and then an MLP, each normalised and added to the float32 stream."""
 
   def __init__(
-    self, config: DecoderConfig, window: int | None, dtype: DTypeLike, rngs: nnx.Rngs
+    self,
+    config: DecoderConfig,
+    window: int | None,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs | None,
   ) -> None:
     self.attention_norm = Norm(config)
     self.attention = Attention(config, window, dtype, rngs)
@@ -71,17 +77,33 @@ class Block(nnx.Module):
     return x, present
 
 
+@jax.jit
+def _apply(
+  block: Block,
+  x: _Stream,
+  positions: Int[Array, " T"],
+  past: KeysAndValues | None,
+  key: Array | None,
+) -> tuple[_Stream, KeysAndValues]:
+  """Under `jit`, blocks that are alike are traced and differentiated only once."""
+  return block(x, positions, past, None if key is None else nnx.Rngs(dropout=key))
+
+
 class Decoder(nnx.Module):
   """Maps one sequence of tokens to the float32 logits of each next token.
 
   Args:
     config: the architecture.
     dtype: the type in which matrix products run. Weights are cast to it on use.
-    rngs: draws the random weights.
+    rngs: draws the random weights. With None they are zero, to be loaded over.
   """
 
   def __init__(
-    self, config: DecoderConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+    self,
+    config: DecoderConfig,
+    *,
+    dtype: DTypeLike = jnp.float32,
+    rngs: nnx.Rngs | None,
   ) -> None:
     self.config, self.dtype = config, dtype
     table = functools.partial(Embedding, width=config.width, rngs=rngs)
@@ -119,7 +141,8 @@ class Decoder(nnx.Module):
       x += self.position_embedding(positions)
     written = []
     for block, past in itertools.zip_longest(self.blocks, cache):
-      x, present = block(x, positions, past, rngs)
+      key = None if rngs is None else rngs.dropout()
+      x, present = _apply(block, x, positions, past, key)
       written.append(present)
     return x, written
 

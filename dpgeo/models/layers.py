@@ -24,8 +24,10 @@ def contract(
   )
 
 
-def random_matrix(rngs: nnx.Rngs, rows: int, columns: int) -> nnx.Param:
-  """A weight for a model that is not pretrained."""
+def random_matrix(rngs: nnx.Rngs | None, rows: int, columns: int) -> nnx.Param:
+  """A weight for a model that is not pretrained. Without `rngs`, zeros."""
+  if rngs is None:
+    return nnx.Param(jnp.zeros((rows, columns), jnp.float32))
   return nnx.Param(
     0.02 * jax.random.normal(rngs.params(), (rows, columns), jnp.float32)
   )
@@ -35,7 +37,13 @@ class Linear(nnx.Module):
   """xW + b, plus an adapter if `add_lora` has given it one."""
 
   def __init__(
-    self, inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
+    self,
+    inputs: int,
+    outputs: int,
+    *,
+    bias: bool,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs | None,
   ) -> None:
     self.dtype = dtype
     self.kernel = random_matrix(rngs, inputs, outputs)
@@ -54,7 +62,7 @@ class Linear(nnx.Module):
 class Embedding(nnx.Module):
   """A table with one row for each token or position."""
 
-  def __init__(self, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
+  def __init__(self, rows: int, width: int, *, rngs: nnx.Rngs | None) -> None:
     self.table = random_matrix(rngs, rows, width)
 
   def __call__(self, ids: Int[Array, " T"]) -> Float[Array, "T width"]:

@@ -133,7 +133,7 @@ def outline(
   compute = default_dtype() if dtype is None else dtype
 
   def build() -> Decoder:
-    model = Decoder(architecture, dtype=compute, rngs=nnx.Rngs(0))
+    model = Decoder(architecture, dtype=compute, rngs=None)
     return jax.tree.map(lambda x: x.astype(weight_dtype) if x.ndim > 1 else x, model)
 
   return Pretrained(name, folder, config, nnx.eval_shape(build), None, ignored)

@@ -1,5 +1,6 @@
 """Every setting of a run, with its default. docs/training.md explains them."""
 
+import functools
 import math
 from typing import Any
 
@@ -79,6 +80,7 @@ def default_config() -> ConfigDict:
       "train": {
         "steps": FieldReference(100),
         "microbatch_size": 8,
+        "buckets": 4,
         "target_share": 1.0,
         "eval_every": 0,
         "checkpoint_every": 50,
@@ -99,7 +101,7 @@ def check_config(config: ConfigDict) -> None:
   fields = flatten(config) if isinstance(config, ConfigDict) else {}
   for name in fields:
     check_field(name)
-  if missing := [name for name in flatten(default_config()) if name not in fields]:
+  if missing := [name for name in _field_names() if name not in fields]:
     raise checks.UsageError(
       f"The config lacks {missing[0]!r}. Start from dpgeo.training.default_config()."
     )
@@ -108,6 +110,7 @@ def check_config(config: ConfigDict) -> None:
     ("data.max_records_per_person", 1),
     ("optimizer.warmup_steps", 0),
     ("test.batch_size", 1),
+    ("train.buckets", 1),
     ("train.checkpoint_every", 0),
     ("train.eval_every", 0),
     ("train.microbatch_size", 1),
@@ -151,13 +154,18 @@ def check_config(config: ConfigDict) -> None:
 
 def check_field(name: str) -> None:
   """Refuses a setting that does not exist, which would otherwise be ignored."""
-  fields = flatten(default_config())
+  fields = _field_names()
   if name not in fields:
     section = [f for f in fields if f.startswith(name.partition(".")[0] + ".")]
     raise checks.UsageError(
       f"The config has no field {name!r}.{checks.suggestion(name, fields)} Use one of: "
       f"{', '.join(section or fields)}."
     )
+
+
+@functools.cache
+def _field_names() -> tuple[str, ...]:
+  return tuple(flatten(default_config()))
 
 
 def lora_rank(config: ConfigDict) -> int:

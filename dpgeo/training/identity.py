@@ -15,6 +15,7 @@ from dpgeo.training.job import Job
 # These change speed and reporting, not the result.
 _FREE = (
   "test.",
+  "train.buckets",
   "train.checkpoint_every",
   "train.diagnostics",
   "train.eval_every",

@@ -97,8 +97,9 @@ class Job:
 
   def buckets(self) -> tuple[Bucket, ...]:
     """Those of the ladder's buckets that some unit falls into."""
-    share = 1.0 if lora_rank(self.config) else self.config.train.target_share
-    offered, members = ladder(self.train.max_length, share), self.members
+    settings, members = self.config.train, self.members
+    share = 1.0 if lora_rank(self.config) else settings.target_share
+    offered = ladder(self.train.max_length, share)[-settings.buckets :]
     needs = (
       counts[members].reshape(len(members), -1).max(axis=1)
       for counts in (self.train.lengths, self.train.targets)

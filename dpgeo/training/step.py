@@ -96,14 +96,15 @@ def make_step(
   for a learning rate, which is an argument of the step, so that runs that differ only
   in their rate or seed compile once.
   """
-  gradients = [
-    clipped_sum(
+
+  def gradient(bucket: Bucket, params: Tree) -> Callable[..., Any]:
+    return clipped_sum(
       functools.partial(_unit_loss, most_targets=bucket.targets),
       microbatch_size=microbatch_size,
+      # Adapters are always written out, and looking for outer products takes a while.
+      strategy="dense" if _are_adapters(params) else "auto",
       diagnostics=True,
     )
-    for bucket in buckets
-  ]
 
   @functools.partial(jax.jit, donate_argnums=0)
   def step(
@@ -112,7 +113,7 @@ def make_step(
     counts = _extent(batch.is_target), batch.is_target.sum(axis=-1)
     own = first_fit(buckets, *(n.reshape(len(mask), -1).max(axis=1) for n in counts))
     parts = [
-      gradient(
+      gradient(bucket, state.params)(
         state.params,
         state.optimizer,
         batch.cut(bucket.length),
@@ -122,7 +123,7 @@ def make_step(
         # A fixed key will do: clipped_sum mixes in the secret, the step and the row.
         key=jax.random.key(0),
       )
-      for i, (bucket, gradient) in enumerate(zip(buckets, gradients, strict=True))
+      for i, bucket in enumerate(buckets)
     ]
     summed, diagnostics = functools.reduce(optax.tree.add, parts)
     updates, optimizer = recipe(rate).update(summed, state.optimizer, state.params)

@@ -1,5 +1,6 @@
 """The tables' configs have the papers' settings, and trace at Gemma's full shapes."""
 
+import functools
 import importlib
 import json
 import math
@@ -44,7 +45,7 @@ def cells(table, size="paper"):
 def test_each_size_is_valid_and_the_smaller_ones_need_no_gemma(table):
   for size in ("paper", "gpu", "smoke"):
     for config in cells(table, size).values():
-      Recipe.of(config, make_plan(1.0))
+      Recipe.of(config, make_plan())
       assert (config.model.name in GEMMA) == (size == "paper" and "prism" in table)
   with pytest.raises(dpgeo.UsageError, match="Did you mean 'smoke'"):
     cells(table, "smok")
@@ -69,16 +70,26 @@ def test_the_papers_set_ups():
   assert {c.lora.rank for c in cells("prism_ranks").values()} == {8, 16, 32}
 
 
+@functools.cache
 def gemma_cells():
-  """Every backbone, rank and method, at least once."""
-  main, ranks, backbones = map(cells, TABLES[2:])
-  chosen = {n: c for n, c in main.items() if "-6" in n and n.endswith("/glue8")}
-  chosen |= {n: c for n, c in main.items() if "none,method=prism/math" in n}
-  chosen |= {n: c for n, c in ranks.items() if "prism/math" in n and "16" not in n}
-  return chosen | {n: c for n, c in backbones.items() if "prism" in n and "4b" not in n}
+  return {name: c for table in TABLES[2:] for name, c in cells(table).items()}
 
 
-@pytest.mark.parametrize("name", gemma_cells())
+# Every backbone, rank, optimizer, task and privacy level.
+TRACED = [
+  "privacy=epsilon-6,method=prism/glue8",
+  "privacy=epsilon-6,method=ffa/math",
+  "privacy=epsilon-3,method=lora-rite/math",
+  "privacy=epsilon-3,method=lamb/glue8",
+  "privacy=none,method=lora+/glue8",
+  "rank=8,method=adamw-spectral-start/math",
+  "rank=32,method=prism/math",
+  "backbone=gemma-2-9b,method=prism/math",
+  "backbone=gemma-3-12b,method=prism/math",
+]
+
+
+@pytest.mark.parametrize("name", TRACED)
 def test_the_step_traces_at_full_shape(name, tmp_path):
   config = gemma_cells()[name]
   sizes, weights = GEMMA[config.model.name]

@@ -13,7 +13,7 @@ MATH = ["GSM8K", "AQuA", "MAWPS", "SVAMP"]
 TABLES = {
   "muon_e2e": (4, ["NLL", "BLEU", "ROUGE-L"]),
   "muon_dart": (4, ["NLL", "BLEU", "ROUGE-L"]),
-  "prism_main": (7, [*GLUE, *MATH, "Average"]),
+  "prism_main": (7, [*MATH, "Math"]),
   "prism_ranks": (1, [*GLUE, *MATH, "Average"]),
   "prism_backbones": (1, [*MATH, "Math"]),
 }

@@ -10,7 +10,8 @@ from dpgeo.sweeps import tuning
 def search(nll, start, trials):
   tried = {start: nll(start)}
   while len(tried) < trials:
-    assert (rate := tuning.next_rate(tried)) not in tried
+    rate = tuning.next_rate(tried)
+    assert rate not in tried
     tried[rate] = nll(rate)
   return tried
 
