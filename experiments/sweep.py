@@ -38,7 +38,8 @@ def main(arguments: list[str]) -> None:
   sweep.check_free(source.overridden)
   if "seed" in source.overridden and (source.declares("sweep") or values.seeds):
     raise UsageError("The sweep sets each run's seed. Leave out --config.seed.")
-  sweep = sweep.crossed(_grid(values.grid, config))
+  changes = {name: config[name] for name in source.overridden}
+  sweep = sweep.noting(changes).crossed(_grid(values.grid, config))
   if values.seeds is not None:
     seeds = range(checks.integer("seeds", values.seeds))
     sweep = dataclasses.replace(sweep, seeds=seeds)

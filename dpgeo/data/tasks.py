@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from dpgeo import checks
-from dpgeo.data import clinic, units
+from dpgeo.data import benchmarks, clinic, units
 from dpgeo.data.benchmarks import BENCHMARKS, e2e
 from dpgeo.data.examples import Examples, Splits, read_examples
 from dpgeo.data.formats import tfds
 from dpgeo.data.templates import Template
 
 _CLINIC = "synthetic clinic notes (no real patients)"
+TASKS = ("clinic", *BENCHMARKS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,13 +42,13 @@ class DataSettings:
     checks.number("data.eval_share", self.eval_share, 0, 1, ends="[)")
     template = Template.from_settings(self.prompt, self.completion, self.messages)
     if self.task:
-      checks.choice("data.task", self.task, ["clinic", *BENCHMARKS])
+      checks.choice("data.task", self.task, TASKS)
     if not self.train:
       self._check_task_alone(template)
       if self.task == "clinic":
         splits = Splits(_CLINIC, clinic.load("train"), clinic.load("eval"))
       else:
-        splits = BENCHMARKS[self.task].load(data_dir)
+        splits = benchmarks.load(self.task, data_dir)
       if self.eval:
         return splits._replace(eval=self.read(self.eval, splits.train.template))
       return splits

@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from dpgeo.data.benchmarks import BENCHMARKS, glue, sources
+from dpgeo.data import benchmarks
+from dpgeo.data.benchmarks import glue, sources
 from dpgeo.data.examples import Examples
 from dpgeo.evaluation import metrics
 from dpgeo.evaluation.metrics import Score
@@ -31,7 +32,7 @@ class Scorer:
   """One model on one benchmark.
 
   Attributes:
-    task: a key of `BENCHMARKS`.
+    task: the benchmark's name.
     max_length: to which records are cut for the NLL.
     max_records: the most to take of each test set, evenly spaced.
     generate: if false, only what needs no decoding is scored.
@@ -50,7 +51,7 @@ class Scorer:
 
   def scores(self, data_dir: sources.DataDir) -> dict[str, Score]:
     """The scores, under the names of a table's columns."""
-    tests = BENCHMARKS[self.task].tests(data_dir)
+    tests = benchmarks.tests(self.task, data_dir)
     if self.task in ("e2e", "dart"):
       return self._descriptions(*tests.values())
     if not self.generate:

@@ -85,9 +85,7 @@ class PrivacyPlan:
     accountant: str = "pld",
   ) -> Self:
     """The plan with the least noise that spends at most `epsilon` (inf: no noise)."""
-    epsilon = checks.number(
-      "epsilon", epsilon, 0, ends="(]", advice="1 to 8 is usual; inf means no privacy."
-    )
+    epsilon = check_epsilon("epsilon", epsilon)
     plan = cls(
       num_examples=num_examples,
       lot_size=lot_size,
@@ -135,6 +133,12 @@ def unpack(bits: UInt32[np.ndarray, "6 2"]) -> PrivacyPlan:
     delta=delta,
     accountant=accounting.ACCOUNTANTS[int(accountant)],
   )
+
+
+def check_epsilon(name: str, value: object) -> float:
+  """Returns a target ε, which may be infinite."""
+  advice = "1 to 8 is usual; inf means no privacy."
+  return checks.number(name, value, 0, ends="(]", advice=advice)
 
 
 def check_plan(plan: object) -> None:

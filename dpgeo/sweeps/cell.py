@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dpgeo import checks
 from dpgeo.sweeps import tuning
+from dpgeo.training import identity
+from dpgeo.training.config import flatten
 from dpgeo.training.folder import RunFolder
 
 RATE = "optimizer.learning_rate"
@@ -27,9 +30,31 @@ class Cell:
   seeds: Sequence[int]
   trials: int
 
+  @property
+  def test_settings(self) -> dict[str, Any]:
+    """The config's `test` section."""
+    own = {k: v for k, v in self.settings.items() if k.startswith("test.")}
+    return {name.removeprefix("test."): value for name, value in own.items()}
+
   def run(self, rate: float | None, seed: int) -> RunFolder:
     """The folder of one run."""
     return RunFolder(self.folder / f"rate={rate or 'auto'}" / f"seed={seed}")
+
+  def has_finished(self, run: RunFolder) -> bool:
+    """Whether `run` is whole. One that this cell would not have made is refused."""
+    if not run.results.exists():
+      return False
+    problems = ["it lacks config.json or release/privacy.json"]
+    if run.finished():
+      stored = flatten(run.stored_config())
+      del stored[RATE], stored["seed"]
+      problems = identity.changed_settings(stored, self.settings)
+    if problems:
+      raise checks.UsageError(
+        f"{run.root} does not fit this sweep: {'; '.join(problems)}. Undo that, or "
+        "move that one folder away to run it again."
+      )
+    return True
 
   def search(self) -> tuple[tuning.Tried, float | None]:
     """The first seed's finished trials, and the next rate to try, if there is one."""
@@ -39,7 +64,7 @@ class Cell:
       run = self.run(rate, self.seeds[0])
       if run.diverged.exists():
         tried[rate] = math.inf
-      elif run.finished():
+      elif self.has_finished(run):
         tried[rate] = run.stored_results()["eval_nll"]
       else:
         return tried, rate

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from dpgeo import checks
+from dpgeo.training import identity
 
 Settings = Mapping[str, Any]  # Overrides of a config, under dotted names.
+
+_CHANGED = ", with changed settings"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +93,19 @@ class Sweep:
       Row({**row.labels, **_labels(point)}, {**row.settings, **point})
       for row, point in itertools.product(self.rows, points)
     ]
-    return dataclasses.replace(self, rows=rows)
+    return dataclasses.replace(self._marked(grid), rows=rows)
+
+  def noting(self, changes: Settings) -> Self:
+    """With a note of the settings in which the config differs from its file."""
+    listed = ", ".join(f"{name}={value}" for name, value in changes.items())
+    notes = [f"Changed from the config: {listed}."] * bool(changes)
+    return dataclasses.replace(self._marked(changes), notes=[*notes, *self.notes])
+
+  def _marked(self, names: Iterable[str]) -> Self:
+    """A title may name a set-up, which these settings leave."""
+    if not any(map(identity.shapes_result, names)):
+      return self
+    return dataclasses.replace(self, title=self.title.removesuffix(_CHANGED) + _CHANGED)
 
   def check_free(self, names: Iterable[str]) -> None:
     """Refuses settings that the sweep would overwrite."""

@@ -66,7 +66,7 @@ class Manifest:
     )
 
   def store(self) -> None:
-    """Writes sweep.json. A sweep may gain rows, but its old ones must not change."""
+    """Writes sweep.json. A sweep may change, but not in rows that have started."""
     sweep = {f.name: getattr(self.sweep, f.name) for f in dataclasses.fields(Sweep)}
     sweep |= {
       "rows": [
@@ -89,16 +89,16 @@ class Manifest:
       ) from error
 
   def _check_extends(self, earlier: Self) -> None:
-    if not any(self.root.rglob("config.json")):
-      return  # Nothing ran, as when the first command named a wrong model.
     for name, settings in earlier.settings.items():
+      if not any((self.root / name).rglob("config.json")):
+        continue  # It never started, as when it named a wrong model.
       changes = ["that row is gone"]
       if name in self.settings:
         changes = identity.changed_settings(settings, self.settings[name])
       if changes:
         raise checks.UsageError(
           f"{self.root} holds a sweep with {name}, but {'; '.join(changes)}. Undo "
-          "that to go on, or give a new --workdir."
+          "that to go on, or move that row's folder away."
         )
 
 
@@ -114,7 +114,7 @@ def cell_name(row: Row, task: str) -> str:
 
 
 def cell_configs(base: ConfigDict, sweep: Sweep) -> dict[str, ConfigDict]:
-  """Each cell's config, checked, so that no sweep fails on a typo in its last row."""
+  """Each cell's config, checked as far as can be without its model and data."""
   configs = {}
   for row in sweep.rows:
     for task, settings in sweep.tasks.items():

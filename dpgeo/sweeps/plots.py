@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from dpgeo import checks
 from dpgeo.sweeps.summary import Line, Outcome, Spread
 
 
@@ -45,7 +46,12 @@ def draw(title: str, lines: list[Line]) -> Figure:
 def _curve(axes: Any, outcome: Outcome, color: str) -> Any:
   at_step = collections.defaultdict(list)
   for run in outcome.runs.values():
-    for row in map(json.loads, run.metrics.read_text(encoding="utf-8").splitlines()):
+    try:
+      rows = [*map(json.loads, run.metrics.read_text(encoding="utf-8").splitlines())]
+    except (OSError, ValueError):
+      checks.notify(f"{run.metrics} cannot be read, and is left out of the curves.")
+      continue
+    for row in rows:
       if "eval_nll" in row:
         at_step[row["step"]].append(row["eval_nll"])
   steps = sorted(at_step)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,8 +13,10 @@ from dpgeo import checks, files
 from dpgeo.sweeps.cell import Cell
 from dpgeo.sweeps.design import Sweep
 from dpgeo.sweeps.manifest import Manifest, cell_configs
+from dpgeo.sweeps.records import SameRecords
 from dpgeo.training import testing
 from dpgeo.training.config import flatten
+from dpgeo.training.folder import RunFolder
 from dpgeo.training.loop import Diverged
 from dpgeo.training.progress import say
 from dpgeo.training.run import train
@@ -62,14 +65,9 @@ def run_sweep(
     return
 
   manifest.store()
+  records = SameRecords(manifest.root, data_dir)
   for cell in share:
-    own = configs[cell.name]
-    while (rate := cell.search()[1]) is not None:
-      _train(cell, own, rate, cell.seeds[0], data_dir)
-    for chosen, seed in cell.chosen_runs():
-      _train(cell, own, chosen, seed, data_dir)
-      if testing.has_test_split(own) and (run := cell.run(chosen, seed)).finished():
-        testing.score_run(run, own.test.to_dict(), data_dir)
+    _Runner(cell, configs[cell.name], records).finish()
 
 
 def _units(manifest: Manifest, only: Sequence[str]) -> Iterator[Cell]:
@@ -89,21 +87,42 @@ def _units(manifest: Manifest, only: Sequence[str]) -> Iterator[Cell]:
       yield from (dataclasses.replace(cell, seeds=[seed]) for seed in cell.seeds)
 
 
-def _train(
-  cell: Cell,
-  config: ConfigDict,
-  rate: float | None,
-  seed: int,
-  data_dir: str | Path | None,
-) -> None:
-  run, config = cell.run(rate, seed), copy.deepcopy(config)
-  config.optimizer.learning_rate, config.seed = rate, seed
-  if not (run.finished() or run.diverged.exists()):
-    say(f"\n== {run.root}")
-    try:
-      train(config, run.root, data_dir=data_dir)
-    except Diverged:
-      say("It diverged. The sweep goes on.")
-      files.write_whole(run.diverged, "")
-  # A run that has ended cannot resume. These are its largest files, and hold secrets.
-  shutil.rmtree(run.checkpoints, ignore_errors=True)
+@dataclasses.dataclass(frozen=True)
+class _Runner:
+  """Takes one cell from where it stands to its end."""
+
+  cell: Cell
+  config: ConfigDict
+  records: SameRecords
+
+  def finish(self) -> None:
+    while (trial := self.cell.search()[1]) is not None:
+      self._train(trial, self.cell.seeds[0])
+    for rate, seed in self.cell.chosen_runs():
+      self._train(rate, seed)
+      self._score(self.cell.run(rate, seed))
+
+  def _train(self, rate: float | None, seed: int) -> None:
+    run, config = self.cell.run(rate, seed), copy.deepcopy(self.config)
+    config.optimizer.learning_rate, config.seed = rate, seed
+    if not (self.cell.has_finished(run) or run.diverged.exists()):
+      say(f"\n== {run.root}")
+      self._prepare()
+      try:
+        train(config, run.root, data_dir=self.records.data_dir)
+      except Diverged:
+        say("It diverged. The sweep goes on.")
+        files.write_whole(run.diverged, "")
+    # A run that has ended cannot resume. These are its largest files, and hold secrets.
+    shutil.rmtree(run.checkpoints, ignore_errors=True)
+
+  def _score(self, run: RunFolder) -> None:
+    settings = self.cell.test_settings
+    due = testing.has_test_split(self.config) and run.finished()
+    if due and testing.stored_scores(run, settings) is None:
+      self._prepare()
+      testing.score_run(run, settings, self.records.data_dir)
+
+  def _prepare(self) -> None:
+    self.records.check(self.config)
+    gc.collect()  # Reference cycles hold the last model, and two may not fit.

@@ -57,7 +57,7 @@ class Outcome:
     runs, protocols = {}, set()
     scores: dict[str, BySeed] = {}
     for seed, run in chosen.items():
-      if not run.finished() or (tested := _test_scores(cell, run)) is None:
+      if not cell.has_finished(run) or (tested := _test_scores(cell, run)) is None:
         continue
       runs[seed] = run
       if (nll := run.stored_results().get("eval_nll")) is not None:
@@ -119,9 +119,4 @@ def lines(manifest: Manifest) -> list[Line]:
 def _test_scores(cell: Cell, run: RunFolder) -> dict[str, Any] | None:
   if not testing.has_test_split(run.stored_config()):
     return {}
-  settings = {
-    name.removeprefix("test."): value
-    for name, value in cell.settings.items()
-    if name.startswith("test.")
-  }
-  return testing.stored_scores(run, settings)
+  return testing.stored_scores(run, cell.test_settings)

@@ -10,8 +10,11 @@ from ml_collections.config_dict import FieldReference, placeholder
 from dpgeo import checks
 from dpgeo.data.encoder import LOSSES
 from dpgeo.evaluation.text_model import DTYPES
+from dpgeo.models.lora import STARTS
+from dpgeo.privacy.accounting import ACCOUNTANTS
+from dpgeo.privacy.plan import check_epsilon
 from dpgeo.privacy.report import json_number
-from dpgeo.training.recipe import FOR_ADAPTERS, OPTIMIZERS
+from dpgeo.training.recipe import FOR_ADAPTERS, OPTIMIZERS, SCHEDULES
 
 
 def default_config() -> ConfigDict:
@@ -128,15 +131,23 @@ def check_config(config: ConfigDict) -> None:
     if config[name] is not None:
       checks.integer(name, config[name], minimum=minimum)
   checks.number("train.target_share", config.train.target_share, 0, 1, ends="(]")
-  checks.choice("model.dtype", config.model.dtype, DTYPES)
-  checks.choice("optimizer.name", config.optimizer.name, OPTIMIZERS)
+  check_epsilon("privacy.epsilon", config.privacy.epsilon)
+  for name, options in (
+    ("data.loss", LOSSES),
+    ("lora.start", STARTS),
+    ("model.dtype", DTYPES),
+    ("optimizer.name", OPTIMIZERS),
+    ("optimizer.schedule", SCHEDULES),
+    ("privacy.accountant", ACCOUNTANTS),
+    ("privacy.clipping", ("global", "per_matrix")),
+  ):
+    checks.choice(name, config[name], options)
   cap = config.data.max_records_per_person
   if not config.data.person and cap != default_config().data.max_records_per_person:
     raise checks.UsageError(
       f"data.max_records_per_person={cap}, but no column identifies people, so the "
       "guarantee would be for one record. Name that column in data.person."
     )
-  checks.choice("data.loss", config.data.loss, LOSSES)
   if config.optimizer.learning_rate is None and config.optimizer.name == "dp_sgd":
     raise checks.UsageError(
       "dp_sgd has no default rate. Set optimizer.learning_rate, to 1 for a start."

@@ -32,7 +32,6 @@ class RunFolder:
     self.curves = self.root / "curves.png"
     self.checkpoints = self.private / "checkpoints"
     self.scores = self.root / "scores.json"
-    self.texts = self.root / "test_texts.jsonl"
     self.diverged = self.root / "diverged"  # A sweep's mark.
 
   def finished(self) -> bool:
@@ -106,6 +105,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text(encoding="utf-8"))
   except (OSError, ValueError) as error:
     raise checks.UsageError(
-      f"{path} cannot be read ({type(error).__name__}). Restore it, or give a new "
-      "--workdir."
+      f"{path} cannot be read ({type(error).__name__}). Restore it, or move "
+      f"{path.parent} away to start that again."
     ) from None

@@ -63,8 +63,13 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> list[st
   return [
     f"{name} was {value!r} and is now {current.get(name)!r}"
     for name, value in stored.items()
-    if not name.startswith(_FREE) and current.get(name) != value
+    if shapes_result(name) and current.get(name) != value
   ]
+
+
+def shapes_result(name: str) -> bool:
+  """Whether a setting changes the trained model by more than rounding."""
+  return not name.startswith(_FREE)
 
 
 def _digest(corpus: Corpus | None, *more: np.ndarray) -> str:

@@ -28,6 +28,12 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
   "dp_lora_rite": baselines.dp_lora_rite,
 }
 FOR_ADAPTERS = ("prism", "dp_ffa", "dp_lora_plus", "dp_lora_rite")
+# Each takes a number of steps, and starts from one.
+SCHEDULES: dict[str, Callable[[int], optax.Schedule]] = {
+  "constant": lambda _: optax.constant_schedule(1.0),
+  "linear": lambda steps: optax.linear_schedule(1.0, 0, steps),
+  "cosine": lambda steps: optax.cosine_decay_schedule(1.0, steps),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,12 +88,7 @@ class Recipe:
       raise checks.UsageError(
         f"optimizer.warmup_steps={warmup} is the whole run. Use fewer than {steps}."
       )
-    falls = {
-      "constant": optax.constant_schedule(1.0),
-      "linear": optax.linear_schedule(1.0, 0, steps - warmup),
-      "cosine": optax.cosine_decay_schedule(1.0, steps - warmup),
-    }
-    checks.choice("optimizer.schedule", self.schedule, falls)
+    fall = SCHEDULES[self.schedule](steps - warmup)
     rise = optax.linear_schedule(1 / (warmup + 1), 1.0, warmup)
-    shape = optax.join_schedules([rise, falls[self.schedule]], [warmup])
+    shape = optax.join_schedules([rise, fall], [warmup])
     return lambda step: rate * shape(step)

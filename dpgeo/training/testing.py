@@ -1,11 +1,12 @@
 """Scores a finished run's release on its benchmark's test split, in scores.json."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dpgeo import files
+from dpgeo import checks, files
 from dpgeo.data.benchmarks import BENCHMARKS
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.privacy.report import json_number
@@ -22,14 +23,17 @@ def has_test_split(config: Mapping[str, Any]) -> bool:
 
 def stored_scores(run: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any] | None:
   """The run's scores, if they were made under this `test` section of a config."""
-  stored = read_json(run.scores) if run.scores.exists() else {}
-  return stored["scores"] if stored.get("settings") == _protocol(settings) else None
+  made = (t["scores"] for t in _tests(run) if t["settings"] == _protocol(settings))
+  return next(made, None)
 
 
 def score_run(
   run: RunFolder, settings: Mapping[str, Any], data_dir: str | Path | None
 ) -> dict[str, Any]:
-  """Each score's `value` and `protocol`, computed unless they are stored."""
+  """Each score's `value` and `protocol`, computed unless they are stored.
+
+  Scores made under other settings stay in the file.
+  """
   if (stored := stored_scores(run, settings)) is not None:
     return stored
   # The metrics' libraries take seconds to load.
@@ -46,11 +50,26 @@ def score_run(
     for name, (value, protocol) in scorer.scores(data_dir).items()
   }
   lines = [json.dumps(text, ensure_ascii=False) + "\n" for text in scorer.written]
+  earlier = _tests(run)
+  test: dict[str, Any] = {"settings": _protocol(settings), "scores": scores}
   if lines:
-    files.write_whole(run.texts, "".join(lines))
-  header = {"format_version": FORMAT_VERSION, "settings": _protocol(settings)}
-  files.write_json(run.scores, header | {"scores": scores})
+    test["texts"] = f"test_texts.{len(earlier) + 1}.jsonl"
+    files.write_whole(run.root / test["texts"], "".join(lines))
+  files.write_json(
+    run.scores, {"format_version": FORMAT_VERSION, "tests": [*earlier, test]}
+  )
   return scores
+
+
+def _tests(run: RunFolder) -> list[dict[str, Any]]:
+  if not run.scores.exists():
+    return []
+  with contextlib.suppress(checks.UsageError, KeyError, TypeError):
+    if (stored := read_json(run.scores))["format_version"] == FORMAT_VERSION:
+      return stored["tests"]
+  raise checks.UsageError(
+    f"{run.scores} is damaged, or from a newer dpgeo. Delete it to score the run again."
+  )
 
 
 def _protocol(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -103,7 +103,11 @@ def test_the_math_substitute_is_labelled_and_has_no_test_question(data_dir):
   raw = [letters(record["original_text"]) for record in mawps]
   assert sum(letters(row[0]) in raw for row in tests["MAWPS"].rows) == 28
   asked = questions(tests["MAWPS"])
-  assert len(train) + len(validation) == 7473 + sum(q not in asked for q in raw)
+  twins = 7473 + sum(q not in asked for q in raw) - len(train) - len(validation)
+  assert 0 < twins < 50
+  kept = " ".join(row[0] for row in train.rows + validation.rows)
+  assert any("has27seashell" in q for q in {*raw} - asked)
+  assert "has 27 seashell" not in kept
   assert all(re.search(r"\nThe answer is \S+\.$", row[2]) for row in train.rows)
   assert not any("<<" in row[2] for row in train.rows)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import dpgeo
 from dpgeo import sweeps
 from dpgeo.experiments import cli
 from dpgeo.sweeps import running
@@ -126,6 +127,7 @@ def test_an_unfinished_sweep_says_so_and_goes_on(finished, tmp_path):
     (["--grid=train.steps"], "FIELD=A,B,C"),
     (["--grid=train.steps=2,2"], "Two rows are named"),
     (["--grid=train.steps=2,0"], "train.steps=0"),
+    (["--grid=optimizer.schedule=linear,cosin"], "Did you mean 'cosine'"),
     (["--config.data.train=a.csv"], "data.eval"),
     (["--jobs=2", "--job=2"], "from 0"),
     (["--only=clam"], "No row's name has 'clam'"),
@@ -143,6 +145,47 @@ def test_a_wrong_flag_gets_one_line_and_changes_nothing(
   assert contents(folder) == before
 
 
+def test_runs_of_other_settings_are_never_adopted(finished, tmp_path, capsys):
+  command, folder = finished[0], shutil.copytree(finished[1], tmp_path / "copy")
+  (folder / "sweep.json").unlink()
+  assert cli.main([*command, f"--workdir={folder}", "--config.privacy.epsilon=1"]) == 2
+  assert "privacy.epsilon was 8.0 and is now 1.0" in capsys.readouterr().err
+
+
+def test_a_run_that_lost_files_is_named(finished, tmp_path, capsys):
+  folder = shutil.copytree(finished[1], tmp_path / "copy")
+  (run,) = folder.glob("method=calm/*/seed=1")
+  (run / "metrics.jsonl").unlink()
+  assert cli.main(["table", f"--workdir={folder}"]) == 0
+  assert "left out of the curves" in capsys.readouterr().err
+  shutil.rmtree(run / "release")
+  assert cli.main(["table", f"--workdir={folder}"]) == 2
+  assert f"{run} does not fit" in capsys.readouterr().err
+
+
+def test_later_runs_need_the_same_records_but_unstarted_rows_may_change(
+  tmp_path, monkeypatch
+):
+  def start(config, workdir, **_):
+    if config.privacy.epsilon == 1:
+      raise dpgeo.UsageError("This row cannot run.")
+    workdir.mkdir(parents=True, exist_ok=True)
+    (workdir / "config.json").write_text("{}")
+
+  def sweep(text, *epsilons):
+    (tmp_path / "a.csv").write_text(f"text\n{text}\n")
+    config = tiny_config("m", **{"data.train": str(tmp_path / "a.csv")})
+    rows = sweeps.Sweep().crossed({"privacy.epsilon": epsilons})
+    sweeps.run_sweep(config, rows, tmp_path / "out")
+
+  monkeypatch.setattr(running, "train", start)
+  with pytest.raises(dpgeo.UsageError, match="cannot run"):
+    sweep("one", 8.0, 1.0)
+  sweep("one", 8.0, 3.0)
+  with pytest.raises(dpgeo.UsageError, match=r"records of a\.csv are not those"):
+    sweep("two", 8.0, 3.0)
+
+
 @pytest.mark.parametrize("damage", ["{", "[]", "{}", '{"format_version": 2}'])
 def test_a_damaged_manifest_is_named(damage, tmp_path, capsys):
   (tmp_path / "sweep.json").write_text(damage)
@@ -150,7 +193,7 @@ def test_a_damaged_manifest_is_named(damage, tmp_path, capsys):
   assert "sweep.json" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("jobs", [1, 4, 20])
+@pytest.mark.parametrize("jobs", [1, 5, 13])
 def test_jobs_cover_a_grid_exactly_once(jobs, tmp_path, monkeypatch):
   started = []
 
@@ -158,6 +201,7 @@ def test_jobs_cover_a_grid_exactly_once(jobs, tmp_path, monkeypatch):
     started.append((config.privacy.epsilon, config.lora.rank, config.seed))
 
   monkeypatch.setattr(running, "train", record)
+  monkeypatch.setattr(running._Runner, "_prepare", lambda _: None)
   overrides = [{"privacy.epsilon": e, "seed": s} for e in (3.0, 8.0) for s in (5, 6, 7)]
   sweep = sweeps.Sweep.from_overrides(overrides, 0).crossed({"lora.rank": [0, 2]})
   for job in range(jobs):

@@ -27,6 +27,8 @@ def test_the_smoke_size(name, long_gpt2, data_dir, tmp_path, monkeypatch, capsys
   capsys.readouterr()
   assert cli.main(["table"]) == 0
   printed, folder = capsys.readouterr().out, tmp_path / "runs" / f"{name}-smoke"
+  assert ", with changed settings\n" in printed
+  assert "Changed from the config: model.name=" in printed
   assert "Unfinished" not in printed
   assert ("a substitute for Math-10K" in printed) == name.startswith("prism")
 
@@ -43,7 +45,12 @@ def test_the_smoke_size(name, long_gpt2, data_dir, tmp_path, monkeypatch, capsys
       assert float(row["Average"]) == pytest.approx(sum(twelve) / 12)
 
   run = next(folder.rglob("scores.json")).parent
-  stored = json.loads((run / "scores.json").read_text("utf-8"))["scores"]
+  stored = json.loads((run / "scores.json").read_text("utf-8"))["tests"][0]["scores"]
   assert cli.main(["evaluate", f"--workdir={run}", "--test"]) == 0
   assert json.loads(capsys.readouterr().out) == stored
   assert all(score["protocol"] for score in stored.values())
+  if name == "muon_e2e":  # A quick look at fewer records replaces nothing.
+    assert cli.main(["evaluate", f"--workdir={run}", "--test", "--max_records=1"]) == 0
+    assert "1 of 630" in json.loads(capsys.readouterr().out)["BLEU"]["protocol"]
+    assert cli.main(["table", "--config=muon_e2e:smoke"]) == 0
+    assert capsys.readouterr().out == printed

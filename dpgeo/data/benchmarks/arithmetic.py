@@ -1,5 +1,6 @@
 """Word problems: Math-10K or a substitute, and LLM-Adapters' four test sets."""
 
+import collections
 import re
 
 from dpgeo import checks
@@ -21,10 +22,8 @@ def load(data_dir: sources.DataDir) -> Splits:
   if data_dir and (path := sources.find(data_dir, "math/math_10k.json")):
     label, rows = "Math-10K", read_examples(path, INSTRUCTION).rows
   else:
-    asked = {_key(row) for test in tests(data_dir).values() for row in test.rows}
-    rows = [
-      row for row in _gsm8k(data_dir) + _mawps(data_dir) if _key(row) not in asked
-    ]
+    asked = [row for test in tests(data_dir).values() for row in test.rows]
+    rows = _unlike(asked, _gsm8k(data_dir) + _mawps(data_dir))
     label = _SUBSTITUTE
   rows = sources.shuffled(rows)
   questions = list(dict.fromkeys(map(_key, rows)))
@@ -64,6 +63,30 @@ def _mawps(data_dir: sources.DataDir) -> list[Row]:
   columns = ("original_text", "equation", "ans")
   rows = sources.own_rows(data_dir, "math/mawps/trainset.json", "dpgeo_mawps", columns)
   return [_solved(q, equation, a.removesuffix(".0")) for q, equation, a in rows]
+
+
+def _unlike(asked: list[Row], rows: list[Row]) -> list[Row]:
+  """The rows whose question is none of `asked`, even with a word or two changed.
+
+  MAWPS has many such twins: the same numbers, and four fifths of the words in common.
+  """
+
+  def parts(row: Row) -> tuple[tuple[float, ...], set[str]]:
+    numbers = sorted(map(float, re.findall(r"\d+(?:\.\d+)?", row[0])))
+    return tuple(numbers), set(re.findall(r"[a-z]+|\d+", row[0].lower()))
+
+  exact, by_numbers = set(map(_key, asked)), collections.defaultdict(list)
+  for numbers, words in map(parts, asked):
+    by_numbers[numbers].append(words)
+
+  def is_asked(row: Row) -> bool:
+    numbers, own = parts(row)
+    twins = (
+      len(own & words) >= 0.8 * len(own | words) for words in by_numbers[numbers]
+    )
+    return _key(row) in exact or any(twins)
+
+  return [row for row in rows if not is_asked(row)]
 
 
 def _solved(question: str, work: str, answer: str) -> Row:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from dpgeo import checks
@@ -26,8 +27,7 @@ def read(source: str) -> Numbered:
   try:
     builder = _builder(tfds, name)
     if not builder.is_prepared():
-      settings = tfds.download.DownloadConfig(try_download_gcs=False)
-      builder.download_and_prepare(download_config=settings, file_format="array_record")
+      builder = _prepared(tfds, name, Path(builder.data_dir))
     examples = builder.as_data_source(split=split or "train")
   except Exception as error:  # A builder can raise anything.
     raise checks.UsageError(
@@ -56,6 +56,16 @@ def import_tfds() -> Any:
   visibility = importlib.import_module(f"{core}.visibility")
   visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
   return tfds
+
+
+def _prepared(tfds: Any, name: str, folder: Path) -> Any:
+  folder.parent.mkdir(parents=True, exist_ok=True)
+  with filelock.FileLock(folder.parent / ".lock"):  # A sweep's jobs start together.
+    builder = _builder(tfds, name)
+    if not builder.is_prepared():
+      settings = tfds.download.DownloadConfig(try_download_gcs=False)
+      builder.download_and_prepare(download_config=settings, file_format="array_record")
+  return builder
 
 
 def _builder(tfds: Any, name: str) -> Any:
