@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> None:
 
   workdir = values.workdir or source.default_workdir()
   names = ("data_dir", "only", "job", "jobs", "dry_run")
-  sweeps.run_sweep(config, sweep, workdir, **{n: values[n].value for n in names})
+  sweeps.run_sweep(config, sweep, workdir, **{n: getattr(values, n) for n in names})
   if not values.dry_run:
     print(f"Done. For the table: dpgeo table --workdir={workdir}")
 

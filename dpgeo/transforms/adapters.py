@@ -45,9 +45,8 @@ def lora_b(params: Tree) -> Tree:
 
 
 def _mark(params: Tree, positions: set[int]) -> Tree:
-  structure = jax.tree.structure(params)
-  marks = [i in positions for i in range(structure.num_leaves)]
-  return jax.tree.unflatten(structure, marks)
+  leaves, structure = jax.tree.flatten(params)
+  return jax.tree.unflatten(structure, [i in positions for i in range(len(leaves))])
 
 
 def required(params: Tree) -> Tree:

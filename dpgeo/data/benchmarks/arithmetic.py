@@ -33,8 +33,13 @@ def load(data_dir: sources.DataDir) -> Splits:
       f"{VALIDATION_QUESTIONS}. Use the whole files."
     )
   aside = set(questions[:VALIDATION_QUESTIONS])
-  parts = ([r for r in rows if (_key(r) in aside) == held] for held in (False, True))
-  return Splits(label, *(sources.examples("Math", INSTRUCTION, p) for p in parts))
+  train, validation = (
+    sources.examples(
+      "Math", INSTRUCTION, [r for r in rows if (_key(r) in aside) == held]
+    )
+    for held in (False, True)
+  )
+  return Splits(label, train, validation)
 
 
 def tests(data_dir: sources.DataDir) -> dict[str, Examples]:

@@ -22,7 +22,7 @@ class File(NamedTuple):
   sha256: str
 
 
-class _Files(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _Files(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
   """Some columns of one file for each split, with each record's place in its file."""
 
   VERSION = tfds.core.Version("1.0.0")

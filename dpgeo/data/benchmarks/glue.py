@@ -104,8 +104,11 @@ def load(data_dir: sources.DataDir) -> Splits:
       rows = [(*row[:2], f"{float(row[2]):.1f}") for row in rows]
     train += rows[:TRAINING_EACH]
     validation += rows[TRAINING_EACH:needed]
-  parts = (sources.shuffled(rows) for rows in (train, validation))
-  return Splits("GLUE8", *(sources.examples("GLUE8", INSTRUCTION, p) for p in parts))
+  mixture, held_out = (
+    sources.examples("GLUE8", INSTRUCTION, sources.shuffled(rows))
+    for rows in (train, validation)
+  )
+  return Splits("GLUE8", mixture, held_out)
 
 
 def tests(data_dir: sources.DataDir) -> dict[str, Examples]:
