@@ -228,6 +228,11 @@ def test_a_missing_file_is_named(name, tmp_path):
     ("glue/CoLA/train.tsv", "a\t1\t\tFine.\na\t2\t\tOdd.\n", "line 2: .*not a label"),
     ("glue/CoLA/train.tsv", "a\t1\t\tFine.\n", "1 distinct training records"),
     ("dart/dart-v1.1.1-full-train.json", '[{"text": "a"}]', "line 1: .*DART's own"),
+    (
+      "dart/dart-v1.1.1-full-train.json",
+      '[{"tripleset": [], "annotations": []}]',
+      "holds no records",
+    ),
     ("e2e/trainset.csv", "mr,text\na,b\n", "no column 'ref'"),
   ],
 )

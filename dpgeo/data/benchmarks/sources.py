@@ -82,4 +82,6 @@ def shuffled(items: Iterable[_Item]) -> list[_Item]:
 
 def examples(name: str, template: Template, rows: list[Row]) -> Examples:
   """The rows, numbered from 1."""
+  if not rows:
+    raise checks.UsageError(f"{name} holds no records. Use the benchmark's own file.")
   return Examples(name, template, rows, range(1, len(rows) + 1))
