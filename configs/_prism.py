@@ -80,6 +80,8 @@ def sweep(
       own["optimizer.learning_rate"] = 1e-3
     if size == "smoke":
       del own["train.steps"]
+  if size == "smoke":
+    rows = [Row(row.labels, row.settings) for row in rows]
   return Sweep(
     title=f"{title}, {_sizes.NAMES[size]}",
     rows=rows,
@@ -87,5 +89,5 @@ def sweep(
     seeds=_sizes.SEEDS[size],
     trials=_sizes.TRIALS[size],
     averages={"Average": _TWELVE} if len(tasks) > 1 else {},
-    notes=[_NOTE],
+    notes=[] if size == "smoke" else [_NOTE],
   )

@@ -1,5 +1,6 @@
 """Settings and fixtures that all tests share."""
 
+import json
 import os
 from pathlib import Path
 
@@ -28,6 +29,28 @@ def data_dir():
   if not os.environ.get("DPGEO_DATA_DIR"):
     pytest.skip("DPGEO_DATA_DIR is not set")
   return Path(os.environ["DPGEO_DATA_DIR"])
+
+
+@pytest.fixture
+def excerpts(data_dir, tmp_path, monkeypatch):
+  """A data folder with the start of each file."""
+  from dpgeo.data.benchmarks import arithmetic, glue
+  from tests.data.files import unpacked
+
+  for path in data_dir.glob("*/**/*.*"):
+    name = str(path.relative_to(data_dir)).removesuffix(".xz")
+    content = unpacked(data_dir, name)
+    if name.endswith(".json"):
+      content = json.dumps(json.loads(content)[:30]).encode()
+    else:
+      content = b"".join(content.splitlines(keepends=True)[:40])
+    if "math_10k" not in name:
+      (copy := tmp_path / "files" / name).parent.mkdir(parents=True, exist_ok=True)
+      copy.write_bytes(content)
+  monkeypatch.setattr(glue, "TRAINING_EACH", 20)
+  monkeypatch.setattr(glue, "VALIDATION_EACH", 5)
+  monkeypatch.setattr(arithmetic, "VALIDATION_QUESTIONS", 5)
+  return tmp_path / "files"
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import http.server
 import json
-import lzma
 import re
 import threading
 
@@ -14,15 +13,9 @@ import pytest
 import dpgeo
 from dpgeo.data.benchmarks import BENCHMARKS, arithmetic, dart, e2e, glue
 from dpgeo.data.formats.tfds import import_tfds
+from tests.data.files import unpacked
 
 E2E_FILE = 'mr,ref\n"name[The Mill], customer rating[5 out of 5]",It is good.\n'
-
-
-def unpacked(data_dir, name):
-  plain = data_dir / name
-  if plain.exists():
-    return plain.read_bytes()
-  return lzma.decompress((data_dir / f"{name}.xz").read_bytes())
 
 
 def own_builders():
@@ -124,25 +117,6 @@ def test_math_10k_is_used_where_it_is(tmp_path):
   assert not {row[0] for row in train.rows} & {row[0] for row in validation.rows}
 
 
-@pytest.fixture
-def excerpts(data_dir, tmp_path, monkeypatch):
-  """A data folder with the start of each file."""
-  for path in data_dir.glob("*/**/*.*"):
-    name = str(path.relative_to(data_dir)).removesuffix(".xz")
-    content = unpacked(data_dir, name)
-    if name.endswith(".json"):
-      content = json.dumps(json.loads(content)[:30]).encode()
-    else:
-      content = b"".join(content.splitlines(keepends=True)[:40])
-    if "math_10k" not in name:
-      (copy := tmp_path / "files" / name).parent.mkdir(parents=True, exist_ok=True)
-      copy.write_bytes(content)
-  monkeypatch.setattr(glue, "TRAINING_EACH", 20)
-  monkeypatch.setattr(glue, "VALIDATION_EACH", 5)
-  monkeypatch.setattr(arithmetic, "VALIDATION_QUESTIONS", 5)
-  return tmp_path / "files"
-
-
 def as_published(files, folder):
   """What each URL would give: `files`, laid out as their publishers have them."""
   (archive := folder / "dart-master" / "data").mkdir(parents=True)
@@ -230,7 +204,7 @@ def test_a_missing_file_is_named(name, tmp_path):
     ("dart/dart-v1.1.1-full-train.json", '[{"text": "a"}]', "line 1: .*DART's own"),
     (
       "dart/dart-v1.1.1-full-train.json",
-      '[{"tripleset": [], "annotations": []}]',
+      '[{"tripleset": [["a", "b", "c"]], "annotations": [{"text": ""}]}]',
       "holds no records",
     ),
     ("e2e/trainset.csv", "mr,text\na,b\n", "no column 'ref'"),

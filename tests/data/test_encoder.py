@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 import dpgeo
-from dpgeo.data import e2e
+from dpgeo.data.benchmarks import e2e
 from dpgeo.data.encoder import Encoder
 from dpgeo.data.examples import read_examples
 from dpgeo.data.templates import Template

@@ -20,9 +20,9 @@ TABLES = {
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_the_smoke_size(name, long_gpt2, data_dir, tmp_path, monkeypatch, capsys):
+def test_the_smoke_size(name, long_gpt2, excerpts, tmp_path, monkeypatch, capsys):
   monkeypatch.chdir(tmp_path)
-  flags = [f"--config.model.name={long_gpt2}", f"--data_dir={data_dir}"]
+  flags = [f"--config.model.name={long_gpt2}", f"--data_dir={excerpts}"]
   assert cli.main(["sweep", f"--config={name}:smoke", *flags]) == 0
   capsys.readouterr()
   assert cli.main(["table"]) == 0
@@ -50,7 +50,10 @@ def test_the_smoke_size(name, long_gpt2, data_dir, tmp_path, monkeypatch, capsys
   assert json.loads(capsys.readouterr().out) == stored
   assert all(score["protocol"] for score in stored.values())
   if name == "muon_e2e":  # A quick look at fewer records replaces nothing.
-    assert cli.main(["evaluate", f"--workdir={run}", "--test", "--max_records=1"]) == 0
-    assert "1 of 630" in json.loads(capsys.readouterr().out)["BLEU"]["protocol"]
+    assert (
+      cli.main(["evaluate", f"--workdir={run}", "--test", "--max_records=1", flags[1]])
+      == 0
+    )
+    assert ". 1 of " in json.loads(capsys.readouterr().out)["BLEU"]["protocol"]
     assert cli.main(["table", "--config=muon_e2e:smoke"]) == 0
     assert capsys.readouterr().out == printed
