@@ -17,6 +17,7 @@ from dpgeo.geometry.linalg import (
   svd,
   triangular_inverse,
 )
+from dpgeo.geometry.truncation import truncated_svd
 
 # Singular values of Z are kept above this fraction of the largest.
 SINGULAR_VALUE_FLOOR = 1e-6
@@ -96,7 +97,7 @@ def lift(factors: Pair, tangent: Pair) -> Pair:
 
 
 def retract(point: Point, step: Pair) -> Point:
-  """The rank-r matrix nearest to Z + D_A B̄ᵀ + Ā D_Bᵀ, from a 2r×2r SVD."""
+  """The rank-r matrix nearest to Z + D_A B̄ᵀ + Ā D_Bᵀ, from a 2r×2r core."""
   u, s, v, o = point
   r = len(s)
   # The step is xVᵀ + Uyᵀ = UKVᵀ + U⊥Vᵀ + UV⊥ᵀ.
@@ -106,8 +107,8 @@ def retract(point: Point, step: Pair) -> Point:
   r_u, r_v = (map_eigenvalues(jnp.sqrt, dot(w.T, w)) for w in (u_perp, v_perp))
 
   core = jnp.block([[jnp.diag(s) + k, r_v.T], [r_u, jnp.zeros_like(k)]])
-  p, sigma, qt = svd(core)
-  p1, new_s, q1 = p[:r, :r], _floored(sigma[:r]), qt.T[:r, :r]
+  p, sigma, q = truncated_svd(core, r)
+  p1, new_s, q1 = p[:r], _floored(sigma), q[:r]
   new_u = dot(u, p1) + dot(u_perp, q1 / new_s[None, :])
   new_v = dot(v, q1) + dot(v_perp, p1 / new_s[None, :])
   return _aligned(new_u, new_s, new_v, point.factors())
