@@ -15,6 +15,8 @@ from dpgeo.data import buckets
 from dpgeo.data.tokens import Corpus, Tokens
 from dpgeo.models.decoder import Decoder
 
+_LARGE_VOCABULARY = 100_000
+
 
 def example_loss(
   model: Decoder,
@@ -23,6 +25,7 @@ def example_loss(
   *,
   most_targets: int | None = None,
   frozen_head: bool = False,
+  remat: bool = False,
 ) -> Float[Array, ""]:
   """One sequence's mean NLL over its own targets, or zero if it has none.
 
@@ -33,14 +36,18 @@ def example_loss(
     most_targets: a bound on the number of targets. Logits get only so many rows.
     frozen_head: gives the final norm and the head no gradient. Logits then exist for
       only a few rows at a time, however many targets there are.
+    remat: recomputes each block in the backward pass, to save memory.
   """
-  x, labels, is_target = _read(model, example, rngs)
+  x, labels, is_target = _read(model, example, rngs, remat)
   count = jnp.maximum(is_target.sum(), 1)
   if frozen_head:
     return _streamed_nll(model, x, labels, is_target) / count
   if most_targets is not None and most_targets < len(x):
     rows = _targets_first(is_target)[:most_targets]
     x, labels, is_target = x[rows], labels[rows], is_target[rows]
+  narrow = jnp.dtype(model.dtype) == jnp.bfloat16
+  if narrow and model.config.vocab_size > _LARGE_VOCABULARY:
+    return _chunked_nll(model, x, labels, is_target) / count
   return _nll(model, x, labels, is_target) / count
 
 
@@ -58,15 +65,15 @@ def held_out_nll(model: Decoder, corpus: Corpus, batch_size: int) -> float:
 
 @jax.jit
 def _batch_nll(model: Decoder, batch: Tokens) -> Float[Array, ""]:
-  return jax.vmap(lambda e: _streamed_nll(model, *_read(model, e, None)))(batch).sum()
+  return jax.vmap(lambda e: _streamed_nll(model, *_read(model, e)))(batch).sum()
 
 
 def _read(
-  model: Decoder, example: Tokens, rngs: nnx.Rngs | None
+  model: Decoder, example: Tokens, rngs: nnx.Rngs | None = None, remat: bool = False
 ) -> tuple[Float[Array, "T width"], Int[Array, " T"], Bool[Array, " T"]]:
   """The last layer's outputs, each with the token that it should predict."""
   ids, is_target = map(jnp.asarray, example)
-  return model.read(ids[:-1], rngs=rngs)[0], ids[1:], is_target[1:]
+  return model.read(ids[:-1], rngs=rngs, remat=remat)[0], ids[1:], is_target[1:]
 
 
 def _nll(
@@ -75,8 +82,47 @@ def _nll(
   labels: Int[Array, " T"],
   is_target: Bool[Array, " T"],
 ) -> Float[Array, ""]:
-  nll = optax.softmax_cross_entropy_with_integer_labels(model.logits(x), labels)
+  return _cross_entropy(model.logits(x), labels, is_target)
+
+
+def _cross_entropy(
+  logits: Float[Array, "T vocab"],
+  labels: Int[Array, " T"],
+  is_target: Bool[Array, " T"],
+) -> Float[Array, ""]:
+  nll = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
   return jnp.sum(jnp.where(is_target, nll, 0))
+
+
+def _chunked_nll(
+  model: Decoder,
+  x: Float[Array, "T width"],
+  labels: Int[Array, " T"],
+  is_target: Bool[Array, " T"],
+) -> Float[Array, ""]:
+  """`_nll`, with float32 logits for a few rows at a time.
+
+  The head's gradient needs that of all the scores, which is kept in the compute type.
+  """
+  head, fixed = jax.lax.stop_gradient((model, x))
+  scores, size = model.scores(x), _rows_at_once(len(x))
+
+  def add(i: Int[Array, ""], total: tuple[Array, Array]) -> tuple[Array, Array]:
+    start = jnp.minimum(i * size, len(x) - size)  # The last chunk may overlap.
+    rows = start + jnp.arange(size)
+
+    def nll(scores: Array, counted: Array) -> Array:
+      return _cross_entropy(head.capped(scores), labels[rows], counted)
+
+    chunk = head.scores(fixed[rows])
+    gradient = jax.grad(nll)(chunk, is_target[rows]).astype(model.dtype)
+    return (
+      total[0] + nll(chunk, is_target[rows] & (rows >= i * size)),
+      jax.lax.dynamic_update_slice_in_dim(total[1], gradient, start, 0),
+    )
+
+  zeros = jnp.float32(0), jnp.zeros(scores.shape, model.dtype)
+  return _with_gradient(scores, *jax.lax.fori_loop(0, -(-len(x) // size), add, zeros))
 
 
 def _streamed_nll(
@@ -87,7 +133,7 @@ def _streamed_nll(
 ) -> Float[Array, ""]:
   """`_nll`, a few targets at a time, with a gradient for `x` alone."""
   head, fixed = jax.lax.stop_gradient((model, x))
-  size = min(len(x), 16 if jax.default_backend() == "cpu" else 64)
+  size = _rows_at_once(len(x))
   order, count = _targets_first(is_target), is_target.sum()
 
   def add(i: Int[Array, ""], total: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -113,6 +159,10 @@ def _with_gradient(x: Array, value: Float[Array, ""], gradient: Array) -> Array:
 def _with_gradient_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
   _, value, gradient = primals
   return value, jnp.sum(gradient * tangents[0])
+
+
+def _rows_at_once(rows: int) -> int:
+  return min(rows, 16 if jax.default_backend() == "cpu" else 64)
 
 
 def _targets_first(is_target: Bool[Array, " T"]) -> Int[Array, " T"]:

@@ -120,15 +120,23 @@ def _gram(
   if x.shape[1] <= _LONG_ROW:
     return _einsum("td,sd->ts", x, y)
 
+  size = _chunk(x.shape[1])
+
   def chunks(z: Array) -> Array:
-    return jnp.pad(z, ((0, 0), (0, -z.shape[1] % _CHUNK))).reshape(len(z), -1, _CHUNK)
+    return jnp.pad(z, ((0, 0), (0, -z.shape[1] % size))).reshape(len(z), -1, size)
 
   parts = _einsum("tcd,scd->cts", chunks(x), chunks(y))
   return jax.lax.optimization_barrier(parts).sum(axis=0)
 
 
+def _chunk(length: int) -> int:
+  """If possible a divisor of `length`, since padding copies the operand."""
+  return next((n for n in range(_CHUNK, 0, -128) if length % n == 0), _CHUNK)
+
+
 def _additions(length: int) -> int:
-  return length if length <= _LONG_ROW else _CHUNK + math.ceil(length / _CHUNK)
+  size = _chunk(length)
+  return length if length <= _LONG_ROW else size + math.ceil(length / size)
 
 
 def _inner(x: Float[Array, "T S"], y: Float[Array, "T S"]) -> Float[Array, ""]:

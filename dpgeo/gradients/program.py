@@ -13,9 +13,9 @@ Atom: TypeAlias = core.Var | core.Literal
 
 
 class Program:
-  """`fn(argument)`, traced, with the bodies of nested `jit` calls written out.
+  """`fn(argument)`, traced, with the bodies of nested `jit` and `remat` written out.
 
-  Loops, conditionals and `remat` stay single equations, so they keep their cost.
+  Loops and conditionals stay single equations, so they keep their cost.
 
   Attributes:
     outputs: the atom of each leaf of the result.
@@ -56,8 +56,20 @@ class Program:
       operands = [read(atom) for atom in eqn.invars]
       if eqn.primitive is core.primitives.jit_p:
         results = self._inline(eqn.params["jaxpr"], operands)
+      elif eqn.primitive is core.primitives.remat_p:
+        results = self._inline(_recomputation(eqn), operands)
       else:  # One body may be called twice, so each call gets its own variables.
         results = [core.Var(var.aval) for var in eqn.outvars]
         self._equations.append(eqn.replace(invars=operands, outvars=results))
       renamed.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _recomputation(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
+  """A `remat`'s body, behind the barrier that keeps XLA from reusing the first run."""
+  body = core.ClosedJaxpr(eqn.params["jaxpr"], [])
+
+  def again(*inputs: Array) -> list[Array]:
+    return core.jaxpr_as_fun(body)(*jax.lax.optimization_barrier(inputs))
+
+  return jax.make_jaxpr(again)(*body.in_avals)

@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from dpgeo.models import kernels
 from dpgeo.models.config import DecoderConfig
-from dpgeo.models.layers import Linear, Norm, contract, soft_cap
+from dpgeo.models.layers import Linear, Norm
 
 
 class KeysAndValues(NamedTuple):
@@ -53,19 +54,16 @@ class Attention(nnx.Module):
     rngs: nnx.Rngs | None,
   ) -> tuple[Float[Array, "T width"], KeysAndValues]:
     c = self.config
-    q, k, v = self._project(x, positions, rngs)
-    k, v = (part.swapaxes(0, 1).astype(self.dtype) for part in (k, v))
+    q, k, v = (part.astype(self.dtype) for part in self._project(x, positions, rngs))
+    k, v = k.swapaxes(0, 1), v.swapaxes(0, 1)
     if past is not None:
       k = jax.lax.dynamic_update_slice_in_dim(past.keys, k, positions[0], axis=1)
       v = jax.lax.dynamic_update_slice_in_dim(past.values, v, positions[0], axis=1)
 
-    q = q.reshape(len(x), c.kv_heads, -1, c.head_dim)
-    scores = contract("thgd,hsd->hgts", q, k, self.dtype, jnp.float32)
-    scores = soft_cap(scores * (c.attention_scale or c.head_dim**-0.5), c.attention_cap)
-    distance = positions[:, None] - jnp.arange(k.shape[1])[None, :]
-    visible = (distance >= 0) & (distance < (self.window or k.shape[1]))
-    weights = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf))
-    mixed = contract("hgts,hsd->thgd", weights, v, self.dtype)
+    scale = c.attention_scale or c.head_dim**-0.5
+    mixed = kernels.attend(
+      q, k, v, positions, kernels.Scoring(scale, c.attention_cap, self.window)
+    )
     return self.out(mixed.reshape(len(x), -1), rngs), KeysAndValues(k, v)
 
   def _project(

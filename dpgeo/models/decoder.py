@@ -17,7 +17,14 @@ from jaxtyping import Array, Float, Int
 from dpgeo import checks
 from dpgeo.models.attention import Attention, KeysAndValues
 from dpgeo.models.config import DecoderConfig
-from dpgeo.models.layers import Embedding, Linear, Norm, contract, soft_cap
+from dpgeo.models.layers import (
+  Embedding,
+  Linear,
+  Norm,
+  contract_to_float32,
+  padded,
+  soft_cap,
+)
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
   "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -89,6 +96,27 @@ def _apply(
   return block(x, positions, past, None if key is None else nnx.Rngs(dropout=key))
 
 
+@jax.custom_vjp
+def _rematerialised(
+  block: Block, x: _Stream, positions: Int[Array, " T"], key: Array | None
+) -> _Stream:
+  """`_apply` without a cache. Its backward pass keeps only `x`, and runs it again."""
+  return _apply(block, x, positions, None, key)[0]
+
+
+@jax.jit
+def _run_again(inputs: tuple, back: _Stream) -> tuple:
+  block, x, positions, key = inputs
+  # This makes the second run wait for the backward pass. On a CPU, XLA drops the
+  # barrier of jax.checkpoint, runs every block again at once, and saves nothing.
+  x += 0 * back
+  _, pull = jax.vjp(lambda b, x: _apply(b, x, positions, None, key)[0], block, x)
+  return *pull(back), None, None
+
+
+_rematerialised.defvjp(lambda *inputs: (_rematerialised(*inputs), inputs), _run_again)
+
+
 class Decoder(nnx.Module):
   """Maps one sequence of tokens to the float32 logits of each next token.
 
@@ -107,13 +135,13 @@ class Decoder(nnx.Module):
   ) -> None:
     self.config, self.dtype = config, dtype
     table = functools.partial(Embedding, width=config.width, rngs=rngs)
-    self.embedding = table(config.vocab_size)
+    self.embedding = table(padded(config.vocab_size))
     learned = config.rotary is None
     self.position_embedding = table(config.max_length) if learned else None
     windows = config.windows or (None,) * config.layers
     self.blocks = nnx.List([Block(config, w, dtype, rngs) for w in windows])
     self.final_norm = Norm(config)
-    self.head = None if config.tied_head else table(config.vocab_size)
+    self.head = None if config.tied_head else table(padded(config.vocab_size))
 
   def __call__(
     self, tokens: Int[Array, " T"], *, rngs: nnx.Rngs | None = None
@@ -133,8 +161,12 @@ class Decoder(nnx.Module):
     cache: Sequence[KeysAndValues] = (),
     *,
     rngs: nnx.Rngs | None = None,
+    remat: bool = False,
   ) -> tuple[_Stream, list[KeysAndValues]]:
-    """The last layer's output for tokens at `start`, and the cache with them in it."""
+    """The last layer's output for tokens at `start`, and the cache with them in it.
+
+    With `remat`, a gradient needs less memory, and there is no cache.
+    """
     positions = start + jnp.arange(len(tokens))
     x = self.embedding(tokens) * self.config.embedding_scale
     if self.position_embedding is not None:
@@ -142,16 +174,26 @@ class Decoder(nnx.Module):
     written = []
     for block, past in itertools.zip_longest(self.blocks, cache):
       key = None if rngs is None else rngs.dropout()
-      x, present = _apply(block, x, positions, past, key)
-      written.append(present)
+      if remat:
+        x = _rematerialised(block, x, positions, key)
+      else:
+        x, present = _apply(block, x, positions, past, key)
+        written.append(present)
     return x, written
 
   def logits(self, x: _Stream) -> Float[Array, "T vocab"]:
     """The logits of `read`'s output."""
+    return self.capped(self.scores(x))
+
+  def scores(self, x: _Stream) -> Float[Array, "T padded"]:
+    """The head's product, with a column for each row of its padded table."""
     head = (self.head or self.embedding).table[...]
     # GPT-2's logits sit near −100, where bfloat16 has steps of 0.5.
-    logits = contract("td,vd->tv", self.final_norm(x), head, self.dtype, jnp.float32)
-    return soft_cap(logits, self.config.logit_cap)
+    return contract_to_float32("td,vd->tv", self.final_norm(x), head, self.dtype)
+
+  def capped(self, scores: Float[Array, "T padded"]) -> Float[Array, "T vocab"]:
+    """The logits of `scores`."""
+    return soft_cap(scores[:, : self.config.vocab_size], self.config.logit_cap)
 
   def empty_cache(self, length: int) -> list[KeysAndValues]:
     """Room for each layer's keys and values at `length` positions."""

@@ -16,7 +16,7 @@ from dpgeo.models.families import Family
 from dpgeo.models.layers import contract
 from dpgeo.models.lora import LoRA
 from dpgeo.models.pretrained import OPTIONS_FILE, Pretrained, family_of
-from dpgeo.models.weights import save_weights
+from dpgeo.models.weights import TOKEN_TABLES, save_weights
 
 
 def save_pretrained(
@@ -77,6 +77,8 @@ def _merged(
     if "adapter" in path:
       continue
     tensor = weight[...]
+    if path[0] in TOKEN_TABLES:
+      tensor = tensor[: model.config.vocab_size]
     if path[-1] == "kernel" and (adapter := adapters.get(path[:-1])):
       change = contract("ik,ko->io", *adapter.difference(), jnp.float32)
       tensor = tensor.astype(jnp.float32) + adapter.scale * change

@@ -1,5 +1,6 @@
 """The decoder's small parts. Products run in the compute type, the rest in float32."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,18 +11,40 @@ from jaxtyping import Array, Float, Int
 
 from dpgeo.models.config import DecoderConfig
 
+# Accelerators multiply whole tiles. GPT-2's 50,257 rows would keep them off that path.
+_TILE = 128
 
-def contract(
-  subscripts: str, x: Array, y: Array, dtype: DTypeLike, out: DTypeLike | None = None
-) -> Array:
-  """An einsum on operands of type `dtype`. float32 is exact on accelerators too."""
-  return jnp.einsum(
-    subscripts,
-    x.astype(dtype),
-    y.astype(dtype),
-    precision="highest" if jnp.dtype(dtype) == jnp.float32 else None,
-    preferred_element_type=out,
-  )
+
+def contract(subscripts: str, x: Array, y: Array, dtype: DTypeLike) -> Array:
+  """An einsum in the type `dtype`. float32 is exact on accelerators too."""
+  precision = "highest" if jnp.dtype(dtype) == jnp.float32 else None
+  return jnp.einsum(subscripts, x.astype(dtype), y.astype(dtype), precision=precision)
+
+
+def contract_to_float32(subscripts: str, x: Array, y: Array, dtype: DTypeLike) -> Array:
+  """`contract`, with a result that is not rounded to `dtype`. Its derivatives are.
+
+  JAX's own would make the backward pass's products, and their operands, float32.
+  """
+  if jnp.dtype(dtype).itemsize >= 4:
+    return contract(subscripts, x, y, dtype).astype(jnp.float32)
+  return _unrounded(subscripts, x.astype(dtype), y.astype(dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _unrounded(subscripts: str, x: Array, y: Array) -> Array:
+  return jnp.einsum(subscripts, x, y, preferred_element_type=jnp.float32)
+
+
+@_unrounded.defjvp
+def _unrounded_jvp(subscripts: str, primals: tuple, tangents: tuple) -> tuple:
+  _, change = jax.jvp(functools.partial(jnp.einsum, subscripts), primals, tangents)
+  return _unrounded(subscripts, *primals), change.astype(jnp.float32)
+
+
+def padded(vocab_size: int) -> int:
+  """The rows of a table of tokens. Those past the vocabulary are never read."""
+  return vocab_size + -vocab_size % _TILE
 
 
 def random_matrix(rngs: nnx.Rngs | None, rows: int, columns: int) -> nnx.Param:

@@ -95,15 +95,9 @@ class LoRA(nnx.Module):
     if rngs is not None and self.dropout:
       kept = jax.random.bernoulli(rngs.dropout(), 1 - self.dropout, x.shape)
       x = jnp.where(kept, x / (1 - self.dropout), 0)
-
-    def through(a: nnx.Variable, b: nnx.Variable) -> Array:
-      low = contract("...i,ir->...r", x, a[...], self.dtype)
-      return contract("...r,ro->...o", low, b[...], self.dtype)
-
-    y = through(self.lora_a, self.lora_b)
-    if self.start_a is not None and self.start_b is not None:
-      y -= through(self.start_a, self.start_b)
-    return self.scale * y
+    a, b = self.difference()
+    low = contract("...i,ik->...k", x, a, self.dtype)
+    return self.scale * contract("...k,ko->...o", low, b, self.dtype)
 
   def difference(self) -> tuple[Float[Array, "in k"], Float[Array, "k out"]]:
     """Factors of AB − A₀B₀, without the scale. k is 2r, or r after a zero start."""

@@ -18,6 +18,7 @@ from dpgeo.models.decoder import Decoder
 from dpgeo.models.families import Family, bare_name
 
 SHARD_BYTES = 2 * 10**9
+TOKEN_TABLES = ("embedding", "head")  # The decoder pads them, and files do not.
 
 # Constants that old checkpoints store, and Gemma 3's eyes.
 _UNUSED = re.compile(
@@ -72,15 +73,20 @@ def load_weights(model: Decoder, folder: Path, family: Family) -> None:
   for path, weight in sorted(weights, key=lambda item: -item[1].get_value().size):
     name, wanted = family.tensor_name(path), weight.get_value()
     tensor = family.orient(path, tensors.take(name)) if name in tensors else None
-    if tensor is None or tensor.shape != wanted.shape:
+    shape = wanted.shape
+    if path[0] in TOKEN_TABLES:
+      shape = (model.config.vocab_size, shape[1])
+    if tensor is None or tensor.shape != shape:
       found = "is missing" if tensor is None else f"has shape {tensor.shape}"
       raise checks.UsageError(
         f"The tensor {name} in {folder} {found}, but config.json calls for one of "
-        f"shape {wanted.shape}. Use the config.json that was saved with these weights."
+        f"shape {shape}. Use the config.json that was saved with these weights."
       )
     is_head = path[0] == "embedding" and model.head is None
     if is_head and "lm_head.weight" in tensors:
       _check_tied(tensor, tensors.take("lm_head.weight"), folder)
+    if shape != wanted.shape:
+      tensor = np.pad(tensor, ((0, wanted.shape[0] - shape[0]), (0, 0)))
     # Waiting keeps the host from running ahead with the whole checkpoint in hand.
     weight.set_value(jnp.asarray(tensor, wanted.dtype).block_until_ready())
   tensors.check_all_taken()

@@ -1,5 +1,6 @@
 """Logits at the targets alone give the loss and the gradient of all logits."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,6 +11,7 @@ from flax import nnx
 
 from dpgeo import models
 from dpgeo.data.tokens import Tokens
+from dpgeo.evaluation import nll
 from dpgeo.evaluation.nll import example_loss
 from tests.helpers import assert_close, norm
 
@@ -22,8 +24,8 @@ BATCH = Tokens(np.random.default_rng(0).integers(0, 400, (4, 41)), IS_TARGET)
 
 def plain(model, example):
   logits, weights = model(example.ids[:-1]), example.is_target[1:]
-  nll = optax.softmax_cross_entropy_with_integer_labels(logits, example.ids[1:])
-  return (nll * weights).sum() / jax.numpy.maximum(weights.sum(), 1)
+  losses = optax.softmax_cross_entropy_with_integer_labels(logits, example.ids[1:])
+  return (losses * weights).sum() / jax.numpy.maximum(weights.sum(), 1)
 
 
 def each(loss, model, rows):
@@ -57,5 +59,34 @@ def test_a_frozen_head_never_holds_all_logits(model):
     loss = functools.partial(example_loss, **options)
     return str(jax.make_jaxpr(jax.grad(loss))(model, example))
 
-  assert "f32[40,400]" in program()
-  assert "f32[40,400]" not in program(frozen_head=True)
+  assert "f32[40,512]" in program()
+  assert "f32[40,512]" not in program(frozen_head=True)
+
+
+def test_a_large_trained_head_holds_no_float32_logits(tiny_gpt2, monkeypatch):
+  model = models.load_pretrained(tiny_gpt2, dtype="bfloat16").model
+  model.config = dataclasses.replace(model.config, logit_cap=3.0)
+  example = Tokens(BATCH.ids[3], IS_TARGET[3])
+
+  def program():
+    traced = jax.jit(lambda m: example_loss(m, example))
+    return jax.jit(jax.grad(traced)).lower(model).as_text()
+
+  assert "40x512xf32" in program()
+  monkeypatch.setattr(nll, "_LARGE_VOCABULARY", 300)
+  assert "40x400xf32" not in program()
+  (value, grads), (expected_value, expected) = (
+    each(loss, model, 4) for loss in (lambda m, e: example_loss(m, e), plain)
+  )
+  assert_close(value, expected_value, 1e-4)
+  assert_close(grads, expected, 1e-2)
+
+
+def test_the_padding_of_the_vocabulary_is_never_read(model):
+  spoilt = nnx.clone(model)
+  spoilt.embedding.table.set_value(model.embedding.table[...].at[400:].set(50.0))
+  assert model.embedding.table.shape == (512, 32)
+  assert model(BATCH.ids[0]).shape == (41, 400)
+  found, expected = (each(example_loss, m, 4) for m in (spoilt, model))
+  assert_close(found, expected, 0)
+  assert norm(found[1].embedding.table[:, 400:]) == 0

@@ -128,7 +128,7 @@ def two_splits(p, ids):
     (out_of_range, {"e"}),
     (penalised, {"e"}),
     (scanned, {"e"}),
-    (rematerialised, {"e"}),
+    (rematerialised, {"e", "w"}),
     (reshaped_and_sliced, set()),
     (column_lookup, {"e"}),
     (two_splits, {"e"}),
