@@ -28,5 +28,5 @@ $(VENV)/.installed: setup.cfg | $(VENV)/bin/pip
 	@touch $@
 
 $(VENV)/.installed-dev: setup.cfg | $(VENV)/bin/pip
-	$(INSTALL) --editable '.[test,oracles,lint]'
+	$(INSTALL) --editable '.[test,oracles,peers,lint]'
 	@touch $(VENV)/.installed $@

@@ -58,11 +58,9 @@ def config(size: str, task: str = "GLUE8") -> ConfigDict:
   config.privacy.epsilon = 6.0
   config.privacy.lot_size = 64
   config.privacy.clip_norm = 1.0
-  config.train.microbatch_size = 4
   config.train.eval_every = 50
   if size == "gpu":
     config.model.name = "HuggingFaceTB/SmolLM2-135M"
-    config.train.microbatch_size = 16
     config.test.max_records = 2000
     config.test.batch_size = 64
   if size == "smoke":

@@ -23,8 +23,7 @@ def get_config() -> ConfigDict:
   config.optimizer.name = "dp_adam"
   config.optimizer.learning_rate = 2e-3
   config.train.steps = 410
-  config.train.microbatch_size = 16
   config.train.target_share = 0.5
   config.train.eval_every = 41
-  config.train.checkpoint_every = 82
+  config.train.checkpoint_every = 205
   return config

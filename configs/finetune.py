@@ -24,7 +24,6 @@ def get_config() -> ConfigDict:
   config.optimizer.learning_rate = None
   config.optimizer.schedule = "linear"
   config.train.steps = None
-  config.train.microbatch_size = 4
   config.train.eval_every = 50
   config.train.checkpoint_every = 10
   return config

@@ -22,7 +22,6 @@ def get_config() -> ConfigDict:
   config.optimizer.learning_rate = 1e-2  # So few steps need a high rate.
   config.optimizer.schedule = "linear"
   config.train.steps = 16
-  config.train.microbatch_size = 4
   config.train.eval_every = 8
   config.train.checkpoint_every = 4
   return config

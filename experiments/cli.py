@@ -8,6 +8,7 @@
   dpgeo sweep      run a paper's table, or your own seeds and grids
   dpgeo table      turn a sweep into a table and learning curves
   dpgeo diagnose   draw the papers' diagnostics
+  dpgeo benchmark  measure speed and memory, beside other libraries
 
 `dpgeo COMMAND --help` lists a command's flags.
 """
@@ -20,6 +21,7 @@ from dpgeo import __version__, checks
 from . import command
 
 _COMMANDS = (
+  "benchmark",
   "budget",
   "diagnose",
   "evaluate",

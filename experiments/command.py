@@ -1,11 +1,14 @@
 """What every command shares: absl flags, --help, and errors as one plain message."""
 
+import contextlib
 import io
 import os
 import re
 import sys
+import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -96,3 +99,23 @@ def require(values: flags.FlagValues, required: list[str]) -> None:
   """Refuses to go on without these flags."""
   if missing := [f"--{name}" for name in required if values[name].value in (None, "")]:
     raise UsageError(f"Missing {', '.join(missing)}. See --help.")
+
+
+def output_folder(name: str) -> Path:
+  """Creates --output, so that one that cannot be written fails before any work."""
+  output = Path(name).expanduser()
+  with writing(output):
+    output.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=output).close()
+  return output
+
+
+@contextlib.contextmanager
+def writing(output: Path) -> Iterator[None]:
+  """Turns a failure to write to --output into a plain message."""
+  try:
+    yield
+  except OSError as error:
+    raise UsageError(
+      f"Cannot write to the folder {output}: {error.strerror}. Give another --output."
+    ) from error

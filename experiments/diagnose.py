@@ -10,16 +10,12 @@ muon   the bias of Newton–Schulz against ρ, and its error against q
 Each writes NAME.png and NAME.json, in place of any that are there.
 """
 
-import contextlib
 import io
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
-from dpgeo import UsageError, checks, diagnostics, files
+from dpgeo import checks, diagnostics, files
 
 from . import command
 
@@ -46,29 +42,16 @@ def main(arguments: list[str]) -> None:
   if values.only is not None:
     checks.choice("--only", values.only, known)
   checks.integer("--seed", values.seed, minimum=0)
-  output = Path(values.output).expanduser()
-  with _writing(output):  # Before any work is done.
-    output.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=output).close()
+  output = command.output_folder(values.output)
 
   for name in [values.only] if values.only else known:
     measure, draw, table = known[name]
     data, png = measure(seed=values.seed), io.BytesIO()  # type: ignore[operator]
     draw(data).savefig(png, format="png", dpi=100)
-    with _writing(output):
+    with command.writing(output):
       files.write_json(output / f"{name}.json", data)
       files.write_whole(output / f"{name}.png", png.getvalue())
     print(f"{table(data)}\nWrote {output / name}.png and .json\n", flush=True)
-
-
-@contextlib.contextmanager
-def _writing(output: Path) -> Iterator[None]:
-  try:
-    yield
-  except OSError as error:
-    raise UsageError(
-      f"Cannot write to the folder {output}: {error.strerror}. Give another --output."
-    ) from error
 
 
 def _gauge_table(data: dict[str, Any]) -> str:

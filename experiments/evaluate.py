@@ -25,7 +25,7 @@ from dpgeo.privacy.report import json_number
 from dpgeo.training import testing
 from dpgeo.training.folder import RunFolder
 
-from . import command, inference
+from . import command, compilation_cache, inference
 
 _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_string, "data", None, "a file; by default the run's held-out records."),
@@ -48,6 +48,7 @@ def main(arguments: list[str]) -> None:
     *inference.MODEL_FLAGS, *_FLAGS, command.data_dir_flag(), *inference.DECODING_FLAGS
   )
   command.parse(values, arguments, __doc__, [])
+  compilation_cache.enable()
   if values.test:
     print(json.dumps(_test(values), indent=2, ensure_ascii=False))
     return

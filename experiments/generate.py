@@ -16,7 +16,7 @@ from dpgeo.data.examples import Examples, make_row, read_examples
 from dpgeo.data.formats.record import Record, column_key
 from dpgeo.data.templates import TEXT, Template
 
-from . import command, inference
+from . import command, compilation_cache, inference
 
 _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_multi_string, "prompt", [], "a prompt. Repeat the flag for more."),
@@ -28,6 +28,7 @@ _FLAGS: tuple[command.Flag, ...] = (
 def main(arguments: list[str]) -> None:
   values = command.define(*inference.MODEL_FLAGS, *_FLAGS, *inference.DECODING_FLAGS)
   command.parse(values, arguments, __doc__, [])
+  compilation_cache.enable()
   if bool(values.prompt or values.field) == bool(values.data):
     raise UsageError("Give either --prompt (or --field), or a file in --data.")
   inference.decoding(values)

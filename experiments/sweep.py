@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from dpgeo import UsageError, checks, sweeps
 from dpgeo.training.config import check_field
 
-from . import command, config_flag
+from . import command, compilation_cache, config_flag
 
 _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_string, "workdir", None, "the sweep's folder; by default runs/CONFIG."),
@@ -34,6 +34,7 @@ _FLAGS: tuple[command.Flag, ...] = (
 def main(arguments: list[str]) -> None:
   values = command.define(*_FLAGS, command.data_dir_flag())
   config, source = config_flag.parse_with_config(values, arguments, __doc__)
+  compilation_cache.enable()
   sweep = _declared(source, config)
   sweep.check_free(source.overridden)
   if "seed" in source.overridden and (source.declares("sweep") or values.seeds):

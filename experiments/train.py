@@ -13,7 +13,7 @@ from absl import flags
 
 from dpgeo import training
 
-from . import command
+from . import command, compilation_cache
 from .config_flag import parse_with_config
 
 
@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> None:
     ),
   )
   config, _ = parse_with_config(values, arguments, __doc__)
+  compilation_cache.enable()
   if values.dry_run:
     training.dry_run(config, data_dir=values.data_dir)
     return

@@ -16,6 +16,9 @@ if jax.__version_info__ < (0, 11):
 os.environ.setdefault("XLA_FLAGS", FLAGS)
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+# No test reads what another run compiled, or leaves it in the user's home.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 hypothesis.settings.register_profile(

@@ -19,7 +19,7 @@ LAYERS = [
   {"baselines", "data", "models", "gradients", "optimizers"},
   {"diagnostics", "evaluation"},
   {"training"},
-  {"sweeps"},
+  {"speed", "sweeps"},
 ]
 
 

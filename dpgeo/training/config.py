@@ -82,7 +82,8 @@ def default_config() -> ConfigDict:
       },
       "train": {
         "steps": FieldReference(100),
-        "microbatch_size": 8,
+        "microbatch_size": placeholder(int),
+        "remat": placeholder(bool),
         "buckets": 4,
         "target_share": 1.0,
         "eval_every": 0,
@@ -116,7 +117,6 @@ def check_config(config: ConfigDict) -> None:
     ("train.buckets", 1),
     ("train.checkpoint_every", 0),
     ("train.eval_every", 0),
-    ("train.microbatch_size", 1),
   ):
     checks.integer(name, config[name], minimum=minimum)
   for name, minimum in (
@@ -126,6 +126,7 @@ def check_config(config: ConfigDict) -> None:
     ("privacy.lot_size", 1),
     ("test.max_new_tokens", 1),
     ("test.max_records", 1),
+    ("train.microbatch_size", 1),
     ("train.steps", 1),
   ):
     if config[name] is not None:

@@ -31,6 +31,7 @@ class RunFolder:
     self.metrics = self.root / "metrics.jsonl"
     self.curves = self.root / "curves.png"
     self.checkpoints = self.private / "checkpoints"
+    self.timing = self.private / "timing.json"
     self.scores = self.root / "scores.json"
     self.diverged = self.root / "diverged"  # A sweep's mark.
 

@@ -20,6 +20,7 @@ _FREE = (
   "train.diagnostics",
   "train.eval_every",
   "train.microbatch_size",
+  "train.remat",
   "train.target_share",
 )
 # Files may move. Their contents are compared instead.

@@ -20,10 +20,11 @@ from dpgeo.data.tokens import Corpus, Tokens
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.report import describe, privacy_report
-from dpgeo.training import build, defaults
+from dpgeo.training import build, defaults, microbatching
 from dpgeo.training.config import lora_rank
 from dpgeo.training.progress import say
 from dpgeo.training.recipe import Recipe
+from dpgeo.training.step import Base, RunState, footprint
 from dpgeo.trees import Tree
 
 # Of b·√steps/σ: the clip norm over the noise that is left in the whole run's mean.
@@ -105,6 +106,22 @@ class Job:
       for counts in (self.train.lengths, self.train.targets)
     )
     return tuple(offered[i] for i in np.unique(first_fit(offered, *needs)))
+
+  def microbatches(
+    self, state: RunState, base: Base
+  ) -> tuple[microbatching.Microbatch, ...]:
+    """How each of the buckets is differentiated."""
+    model, settings = self.outline.pretrained.model.config, self.config.train
+    return tuple(
+      microbatching.choose(
+        bucket,
+        footprint(model, state, base, people=self.unit == "person"),
+        lot_size=self.plan.lot_size,
+        size=settings.microbatch_size,
+        remat=settings.remat,
+      )
+      for bucket in self.buckets()
+    )
 
   def batch(
     self, lot: Int[np.ndarray, "rows *most"], mask: Bool[np.ndarray, " rows"]

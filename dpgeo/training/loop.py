@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from dpgeo import checks
+from dpgeo import checks, files
 from dpgeo.evaluation.nll import held_out_nll
 from dpgeo.gradients.microbatches import Diagnostics
 from dpgeo.privacy.ledger import spent
@@ -17,7 +20,10 @@ from dpgeo.training import progress
 from dpgeo.training.checkpoints import Checkpoints
 from dpgeo.training.folder import RunFolder
 from dpgeo.training.job import Job
-from dpgeo.training.step import Base, RunState, Step
+from dpgeo.training.microbatching import LESS_MEMORY, Microbatch
+from dpgeo.training.step import Base, RunState, make_step
+
+_T = TypeVar("_T")
 
 
 class Diverged(checks.UsageError):
@@ -30,17 +36,30 @@ class Loop:
 
   Attributes:
     notes: stored with each checkpoint. Its "history" gains a row at each evaluation.
+    began: when the run was started, by `time.monotonic`.
   """
 
   job: Job
-  step: Step
+  microbatches: tuple[Microbatch, ...]
   base: Base
   folder: RunFolder
   checkpoints: Checkpoints
   notes: dict[str, Any]
+  began: float
 
   def run(self, state: RunState) -> RunState:
     """Takes the remaining steps of the plan that the state itself holds."""
+    try:
+      return self._run(state)
+    except jax.errors.JaxRuntimeError as error:
+      if "RESOURCE_EXHAUSTED" not in str(error):
+        raise
+      raise checks.UsageError(
+        f"The device ran out of memory on microbatches of {self.microbatches[-1]}. "
+        f"{LESS_MEMORY} With other train settings, the run resumes from its checkpoint."
+      ) from error
+
+  def _run(self, state: RunState) -> RunState:
     cost, settings = spent(state.optimizer), self.job.config.train
     plan, start = cost.plan, cost.steps
     key = jax.random.wrap_key_data(state.sampling_secret, impl="threefry2x32")
@@ -49,23 +68,44 @@ class Loop:
     def due(step: int, every: int) -> bool:
       return step == plan.steps or (every > 0 and step % every == 0)
 
-    previous = None
+    prepared = _one_ahead(
+      (step, jax.device_put(self.job.batch(*lot)), progress.spent_so_far(plan, step))
+      for step, lot in enumerate(lots, start + 1)
+    )
+    advance = make_step(self.job.recipe, self.microbatches)
+    running: list[tuple[int, str, Diagnostics]] = []
+    ends: list[float] = []
+
+    def await_oldest() -> None:
+      step, epsilon, diagnostics = running.pop(0)
+      jax.block_until_ready(diagnostics)
+      ends[1:] = [time.monotonic()]  # The first step's, and the latest's.
+      bar.set_postfix_str(epsilon, refresh=False)
+      bar.update()
+      if settings.diagnostics:
+        self.folder.append_diagnostics(_row(step, diagnostics))
+
     with progress.progress_bar(plan, start) as bar:
-      for step, lot in enumerate(lots, start + 1):
-        batch, mask = self.job.batch(*lot)
-        state, diagnostics = self.step(state, self.base, batch, mask, self.job.rate)
-        bar.set_postfix_str(progress.spent_so_far(plan, step), refresh=False)
-        # Staying one step ahead keeps the device busy and the time left honest.
-        jax.block_until_ready(previous or diagnostics)
-        previous = diagnostics
-        bar.update()
-        if settings.diagnostics:
-          self.folder.append_diagnostics(_row(step, diagnostics))
-        if due(step, settings.eval_every):
+      for step, (batch, mask), epsilon in prepared:
+        state, diagnostics = advance(state, self.base, batch, mask, self.job.rate)
+        running.append((step, epsilon, diagnostics))
+        evaluates = due(step, settings.eval_every)
+        saves = due(step, settings.checkpoint_every)
+        # The host waits only for the step before, so the device always has work.
+        while len(running) > (0 if evaluates or saves or not ends else 1):
+          await_oldest()
+        if evaluates:
           self.evaluate(state)
           self.folder.write_metrics(self.notes["history"])
-        if due(step, settings.checkpoint_every):
+        if saves:
           self.save(state)
+    if ends:
+      timing = {
+        "seconds_to_first_step": ends[0] - self.began,
+        "later_steps": plan.steps - start - 1,
+        "later_seconds": ends[-1] - ends[0],
+      }
+      files.write_json(self.folder.timing, timing)
     return state
 
   def evaluate(self, state: RunState) -> None:
@@ -74,9 +114,7 @@ class Loop:
     row = {"step": cost.steps, "epsilon": json_number(cost.epsilon)}
     if self.job.held_out is not None:
       model = self.base.merge(state.params, state.lora_start)
-      nll = held_out_nll(
-        model, self.job.held_out, self.job.config.train.microbatch_size
-      )
+      nll = held_out_nll(model, self.job.held_out, self.microbatches[-1].size)
       if not math.isfinite(nll):
         raise _diverged(cost.steps)
       row["eval_nll"] = nll
@@ -89,6 +127,19 @@ class Loop:
     if not all(jnp.isfinite(x).all() for x in jax.tree.leaves(state.params)):
       raise _diverged(step)
     self.checkpoints.save(step, state, self.notes)
+
+
+def _one_ahead(items: Iterable[_T]) -> Iterator[_T]:
+  """`items`, each made on another thread while the one before is in use.
+
+  On a GPU, launching a step holds this thread until its loops have ended.
+  """
+  iterator = iter(items)
+  with ThreadPoolExecutor(max_workers=1) as worker:
+    coming = worker.submit(next, iterator, None)
+    while (item := coming.result()) is not None:
+      coming = worker.submit(next, iterator, None)
+      yield item
 
 
 def _row(step: int, diagnostics: Diagnostics) -> dict[str, Any]:

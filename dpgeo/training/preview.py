@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from dpgeo.privacy.sampler import padded_rows
 from dpgeo.training import build
 from dpgeo.training.config import check_config
 from dpgeo.training.job import Job
+from dpgeo.training.microbatching import LESS_MEMORY, capacity, count_bytes
 from dpgeo.training.progress import say
 from dpgeo.training.step import initial_state, make_step
 
@@ -50,34 +50,19 @@ def _memory(job: Job) -> str:
 
   state, base = jax.eval_shape(start, nnx.clone(job.outline.pretrained.model))
   lot = np.zeros((padded_rows(job.plan), *job.members.shape[1:]), np.int32)
-  size, longest = job.config.train.microbatch_size, job.buckets()[-1:]
-  step: Any = make_step(job.recipe, size, longest)
+  longest = job.microbatches(state, base)[-1]
+  step: Any = make_step(job.recipe, (longest,))
   batch = job.batch(lot, np.zeros(len(lot), bool))
   working = step.lower(state, base, *batch, job.rate).compile().memory_analysis()
   parts = {
-    "frozen weights": _bytes(base),
-    "trained weights and optimizer": _bytes(state),
-    "a lot's tokens": _bytes(batch),
-    f"a microbatch of {size} × {longest[0].length} tokens": working.temp_size_in_bytes,
+    "frozen weights": count_bytes(base),
+    "trained weights and optimizer": count_bytes(state),
+    "a lot's tokens": count_bytes(batch),
+    f"a microbatch of {longest}": working.temp_size_in_bytes,
   }
-  needed, available = sum(parts.values()), _available()
+  needed, available = sum(parts.values()), capacity()
   lines = [f"\nMemory on the {jax.default_backend().upper()}: {needed / 1e9:.2f} GB"]
   lines += [f"  {value / 1e9:7.2f} GB  {name}" for name, value in parts.items()]
   if available and needed > available:
-    lines.append(
-      f"Warning: it has {available / 1e9:.1f} GB. Lower train.microbatch_size or "
-      "data.max_length, or use a smaller model."
-    )
+    lines.append(f"Warning: it has {available / 1e9:.1f} GB. {LESS_MEMORY}")
   return "\n".join(lines)
-
-
-def _bytes(tree: Any) -> int:
-  return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def _available() -> int | None:
-  if statistics := jax.devices()[0].memory_stats():
-    return statistics.get("bytes_limit")
-  if hasattr(os, "sysconf"):
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-  return None

@@ -1,6 +1,7 @@
 """One run, from its config to its release."""
 
 import dataclasses
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from dpgeo.training.job import Job
 from dpgeo.training.loop import Loop
 from dpgeo.training.progress import say
 from dpgeo.training.release import write_release
-from dpgeo.training.step import RunState, initial_state, make_step
+from dpgeo.training.step import RunState, initial_state
 
 RESULTS_FORMAT_VERSION = 1
 
@@ -35,6 +36,7 @@ def train(
     workdir: the run's folder. A finished run in it is reported, never overwritten.
     data_dir: a folder of benchmark files. Without it they are downloaded.
   """
+  began = time.monotonic()
   check_config(config)
   folder = RunFolder(workdir)
   if folder.finished():
@@ -51,8 +53,9 @@ def train(
     folder.claimed(),
     open_checkpoints(folder.checkpoints) as checkpoints,
   ):
-    step = make_step(job.recipe, config.train.microbatch_size, job.buckets())
-    loop = Loop(job, step, base, folder, checkpoints, notes)
+    microbatches = job.microbatches(state, base)
+    say(f"Microbatches: {'; '.join(map(str, microbatches))}.")
+    loop = Loop(job, microbatches, base, folder, checkpoints, notes, began)
     state = loop.run(_begin(loop, state, config, split_secret))
 
     if not folder.release.exists():

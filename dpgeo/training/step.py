@@ -11,14 +11,16 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from dpgeo.data.buckets import Bucket, first_fit
+from dpgeo.data.buckets import first_fit
 from dpgeo.data.tokens import Tokens
 from dpgeo.evaluation.nll import example_loss
 from dpgeo.gradients.groups import mean_loss
 from dpgeo.gradients.microbatches import Diagnostics, clipped_sum
+from dpgeo.models.config import DecoderConfig
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import LoRAStart
 from dpgeo.privacy import randomness
+from dpgeo.training.microbatching import Footprint, Microbatch, count_bytes
 from dpgeo.trees import Tree
 
 
@@ -63,6 +65,19 @@ def initial_state(
   return RunState(params, lora_start, tx.init(params), secret), Base(graph, weights)
 
 
+def footprint(
+  model: DecoderConfig, state: RunState, base: Base, *, people: bool = False
+) -> Footprint:
+  """What a step from this state will need."""
+  return Footprint(
+    model=model,
+    resident=count_bytes((state, base)),
+    trained=count_bytes(state.params),
+    adapters=_are_adapters(state.params),
+    people=people,
+  )
+
+
 def _are_adapters(params: Tree) -> bool:
   return not isinstance(params, nnx.State)
 
@@ -86,21 +101,21 @@ def _unstack(stacked: Tree) -> nnx.State:
 @functools.lru_cache(maxsize=1)
 def make_step(
   recipe: Callable[[Any], optax.GradientTransformationExtraArgs],
-  microbatch_size: int,
-  buckets: tuple[Bucket, ...],
+  microbatches: tuple[Microbatch, ...],
 ) -> Step:
   """One lot's step. It reuses the memory of the state that it is given.
 
   Each row of a batch is one privacy unit: a record, or a person's records. It is cut to
-  the first of `buckets` that has room for it, as one must. `recipe` gives the optimizer
-  for a learning rate, which is an argument of the step, so that runs that differ only
-  in their rate or seed compile once.
+  the first of the buckets of `microbatches` that has room for it, as one must. `recipe`
+  gives the optimizer for a learning rate, which is an argument of the step, so that
+  runs that differ only in their rate or seed compile once.
   """
+  buckets = [microbatch.bucket for microbatch in microbatches]
 
-  def gradient(bucket: Bucket, params: Tree) -> Callable[..., Any]:
+  def gradient(microbatch: Microbatch, params: Tree) -> Callable[..., Any]:
     return clipped_sum(
-      functools.partial(_unit_loss, most_targets=bucket.targets),
-      microbatch_size=microbatch_size,
+      functools.partial(unit_loss, microbatch=microbatch),
+      microbatch_size=microbatch.size,
       # Adapters are always written out, and looking for outer products takes a while.
       strategy="dense" if _are_adapters(params) else "auto",
       diagnostics=True,
@@ -113,17 +128,17 @@ def make_step(
     counts = _extent(batch.is_target), batch.is_target.sum(axis=-1)
     own = first_fit(buckets, *(n.reshape(len(mask), -1).max(axis=1) for n in counts))
     parts = [
-      gradient(bucket, state.params)(
+      gradient(microbatch, state.params)(
         state.params,
         state.optimizer,
-        batch.cut(bucket.length),
+        batch.cut(microbatch.bucket.length),
         state.lora_start,
         base,
         mask=mask & (own == i),
         # A fixed key will do: clipped_sum mixes in the secret, the step and the row.
         key=jax.random.key(0),
       )
-      for i, bucket in enumerate(buckets)
+      for i, microbatch in enumerate(microbatches)
     ]
     summed, diagnostics = functools.reduce(optax.tree.add, parts)
     updates, optimizer = recipe(rate).update(summed, state.optimizer, state.params)
@@ -133,13 +148,13 @@ def make_step(
   return step
 
 
-def _unit_loss(
+def unit_loss(
   params: Tree,
   unit: Tokens,
   lora_start: Tree,
   base: Base,
   key: Array,
-  most_targets: int,
+  microbatch: Microbatch,
 ) -> Float[Array, ""]:
   """A record's loss, or the mean loss of a person's records."""
 
@@ -148,8 +163,9 @@ def _unit_loss(
       base.merge(params, lora_start),
       record,
       nnx.Rngs(dropout=key),
-      most_targets=most_targets,
+      most_targets=microbatch.bucket.targets,
       frozen_head=_are_adapters(params),
+      remat=microbatch.remat,
     )
 
   def nth(params: Tree, i: Array) -> Float[Array, ""]:

@@ -15,6 +15,7 @@ from dpgeo.data.tokens import Tokens
 from dpgeo.privacy.sampler import padded_rows
 from dpgeo.sweeps.manifest import cell_configs
 from dpgeo.training import build
+from dpgeo.training.microbatching import Microbatch
 from dpgeo.training.recipe import Recipe
 from dpgeo.training.step import initial_state, make_step
 from tests.helpers import make_plan
@@ -120,6 +121,6 @@ def test_the_step_traces_at_full_shape(name, tmp_path):
 
   shape = padded_rows(plan), config.data.max_length
   batch = Tokens(np.zeros(shape, np.int32), np.zeros(shape, bool))
-  step = make_step(recipe, config.train.microbatch_size, (Bucket(shape[1], shape[1]),))
+  step = make_step(recipe, (Microbatch(Bucket(shape[1], shape[1]), 4),))
   after, _ = jax.eval_shape(step, state, base, batch, np.zeros(shape[0], bool), 1.0)
   assert after == state

@@ -10,6 +10,7 @@ from dpgeo import models
 from dpgeo.data.buckets import Bucket
 from dpgeo.data.tokens import Tokens
 from dpgeo.evaluation.nll import example_loss
+from dpgeo.training.microbatching import Microbatch
 from dpgeo.training.step import initial_state, make_step
 from tests.helpers import assert_close, flat, make_plan, norm
 
@@ -18,6 +19,11 @@ PEOPLE = np.array(
   [[9, 70, 20], [64, 0, 0], [0, 30, 0], [0, 0, 0], [128, 65, 0], [5, 5, 5]]
 )
 MASK = np.arange(6) < 5
+MICROBATCHES = (
+  Microbatch(Bucket(64, 32), 3),
+  Microbatch(Bucket(96, 68), 2),
+  Microbatch(Bucket(128, 128), 2, remat=True),
+)
 
 
 def tokens(lengths):
@@ -27,7 +33,7 @@ def tokens(lengths):
 
 def stepper(model, tx):
   state, base = initial_state(model, tx)
-  step = make_step(lambda _: tx, 2, (Bucket(64, 32), Bucket(96, 68), Bucket(128, 128)))
+  step = make_step(lambda _: tx, MICROBATCHES)
 
   def change(batch, mask):
     after, diagnostics = step(jax.tree.map(np.array, state), base, batch, mask, 1)

@@ -13,7 +13,7 @@ import dpgeo
 from dpgeo import training
 from dpgeo.models import Decoder, families
 from dpgeo.privacy import randomness
-from dpgeo.training import run
+from dpgeo.training import loop
 from dpgeo.training.recipe import OPTIMIZERS as FACTORIES
 from dpgeo.training.recipe import Recipe
 from tests.helpers import OPTIMIZERS, make_plan
@@ -68,12 +68,12 @@ def test_the_released_weights_carry_the_reported_noise(tiny_gpt2, tmp_path):
 def test_the_run_folder_keeps_secrets_and_raw_statistics_private(
   tiny_gpt2, tmp_path, monkeypatch, capsys
 ):
-  secrets, steps, draw, make_step = [], [], randomness.os_secret, run.make_step
+  secrets, steps, draw, make_step = [], [], randomness.os_secret, loop.make_step
   monkeypatch.setattr(
     randomness, "os_secret", lambda: secrets.append(draw()) or secrets[-1]
   )
   monkeypatch.setattr(
-    run, "make_step", lambda *a: steps.append(make_step(*a)) or steps[-1]
+    loop, "make_step", lambda *a: steps.append(make_step(*a)) or steps[-1]
   )
   training.train(tiny_config(tiny_gpt2, **{"train.diagnostics": True}), tmp_path)
 

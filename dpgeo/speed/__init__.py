@@ -1,0 +1,1 @@
+"""What `dpgeo benchmark` measures. Nothing here is public."""

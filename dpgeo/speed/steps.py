@@ -1,0 +1,90 @@
+"""The trainer's whole step, under optimizers that take turns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from dpgeo.data.buckets import Bucket
+from dpgeo.data.tokens import Tokens
+from dpgeo.models.decoder import Decoder
+from dpgeo.privacy.plan import PrivacyPlan
+from dpgeo.speed import measuring
+from dpgeo.speed.models import random_model, with_adapters
+from dpgeo.speed.workloads import Workload
+from dpgeo.training import microbatching
+from dpgeo.training.config import default_config
+from dpgeo.training.recipe import Recipe
+from dpgeo.training.step import footprint, initial_state, make_step
+
+_RATE = 2e-4
+
+
+def muon(workload: Workload) -> Iterator[dict[str, Any]]:
+  """DP-Muon and DP-MuonBC against DP-Adam, on all weights."""
+  yield from measuring.isolated(_muon, workload)
+
+
+def prism(workload: Workload) -> Iterator[dict[str, Any]]:
+  """PRISM against DP-AdamW, at each rank."""
+  for rank in workload.ranks:
+    for row in measuring.isolated(_prism, workload, rank):
+      yield {"rank": rank, **row}
+
+
+def _muon(workload: Workload) -> list[dict[str, Any]]:
+  model, names = random_model(workload), ("dp_adam", "dp_muon", "dp_muon_bc")
+  return _compare(workload, {name: (name, model) for name in names})
+
+
+def _prism(workload: Workload, rank: int) -> list[dict[str, Any]]:
+  model = random_model(workload)
+  zero, spectral = (with_adapters(model, rank, s) for s in ("zero", "spectral"))
+  cases = {
+    "dp_adamw, zero start": ("dp_adamw", zero),
+    "dp_adamw": ("dp_adamw", spectral),
+    "prism": ("prism", spectral),
+  }
+  return _compare(workload, cases)
+
+
+def _compare(
+  workload: Workload, cases: Mapping[str, tuple[str, Decoder]]
+) -> list[dict[str, Any]]:
+  steps, rows = zip(
+    *(_stepper(workload, *case) for case in cases.values()), strict=True
+  )
+  times = measuring.medians(steps, fewest=3, patience=20)
+  return [
+    {"optimizer": label, "s/step": time, "× the first": time / times[0], **row}
+    for label, time, row in zip(cases, times, rows, strict=True)
+  ]
+
+
+def _stepper(
+  workload: Workload, name: str, model: Decoder
+) -> tuple[Callable[[], Any], dict[str, Any]]:
+  """A function that takes one more step. The second half of each record is targets."""
+  ids, config = workload.ids(), default_config()
+  lot, length = ids.shape
+  config.optimizer.name = name
+  plan = PrivacyPlan(
+    num_examples=100 * lot, lot_size=lot, steps=100, noise_multiplier=0.7, delta=1e-5
+  )
+  recipe = Recipe.of(config, plan)
+  state, base = initial_state(model, recipe(_RATE))
+  state = jax.tree.map(jax.numpy.copy, state)  # The step reuses its memory.
+  microbatch = microbatching.choose(
+    Bucket(length, length // 2), footprint(model.config, state, base), lot_size=lot
+  )
+  is_target = np.broadcast_to(np.arange(length) >= length - length // 2, ids.shape)
+  rest = base, *jax.device_put((Tokens(ids, is_target), np.ones(lot, bool))), _RATE
+  step, compiling = measuring.compiled(make_step(recipe, (microbatch,)), state, *rest)
+
+  def advance() -> Any:
+    nonlocal state
+    state, _ = step(state, *rest)
+    return state
+
+  return advance, {"compile s": compiling, "microbatch": microbatch.size}

@@ -1,0 +1,112 @@
+"""The models and amounts of work that are timed."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from dpgeo import checks
+from dpgeo.models import hub
+from dpgeo.models.config import DecoderConfig
+from dpgeo.models.pretrained import family_of
+
+CLIP_NORM = 0.1
+
+# Each is a config.json, from which both dpgeo and transformers build the model.
+SHAPES: dict[str, dict[str, Any]] = {
+  "tiny": {
+    "model_type": "gpt2",
+    "vocab_size": 300,
+    "n_embd": 16,
+    "n_head": 2,
+    "n_layer": 1,
+  },
+  "distilgpt2": {"model_type": "gpt2", "n_layer": 6},
+  "gpt2": {"model_type": "gpt2"},
+  "gemma-3-4b": {
+    "model_type": "gemma3_text",
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 34,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "sliding_window": 1024,
+  },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+  """Random weights and random tokens, in a real problem's shapes.
+
+  Attributes:
+    model: one of `SHAPES`, or a folder or hub name, of which config.json is read.
+    tokens: the length of each sequence; for whole runs and decoding, the most.
+    lot_size: sequences in a lot; for decoding, in a batch.
+    ranks: those of the adapters. With none, all weights are trained.
+    records: the size of the data set; for decoding, the number of prompts.
+    steps: the length of a whole run.
+  """
+
+  model: str
+  tokens: int
+  lot_size: int
+  ranks: tuple[int, ...] = ()
+  records: int = 0
+  steps: int = 0
+
+  def __post_init__(self) -> None:
+    checks.integer("--tokens", self.tokens, minimum=4)
+    checks.integer("--lot_size", self.lot_size)
+    if self.tokens >= (context := self.architecture().max_length):
+      raise checks.UsageError(
+        f"--tokens={self.tokens} does not fit {self.model}. Use fewer than {context}."
+      )
+
+  def config(self) -> dict[str, Any]:
+    """The model's config.json."""
+    if self.model in SHAPES:
+      return dict(SHAPES[self.model])
+    return hub.read_json(hub.locate(self.model, weights=False) / "config.json")
+
+  def architecture(self) -> DecoderConfig:
+    """The model's sizes."""
+    config = self.config()
+    return family_of(config).read_config(config)
+
+  def ids(self) -> Int[np.ndarray, "lot_size tokens+1"]:
+    """One lot. The last token is only predicted."""
+    shape, vocabulary = (self.lot_size, self.tokens + 1), self.architecture().vocab_size
+    return np.random.default_rng(0).integers(0, vocabulary, shape, np.int32)
+
+
+_GEMMA = Workload("gemma-3-4b", 256, 64, (8, 16, 32))
+_QUICKSTART = Workload("distilgpt2", 45, 32, (8, 16, 32))
+_TINY = Workload("tiny", 8, 2, (2,), records=20, steps=2)
+
+# For each size, each suite's work. The GPU's are the papers' problems.
+SIZES: dict[str, dict[str, Workload]] = {
+  "gpu": {
+    "clipping": Workload("gpt2", 100, 1024),
+    "lora": dataclasses.replace(_GEMMA, ranks=(16,)),
+    "muon": Workload("gpt2", 100, 1024),
+    "prism": _GEMMA,
+    "run": Workload("gpt2", 100, 1024, records=42_061, steps=410),
+    "scaling": Workload("gpt2", 100, 1024, records=42_061, steps=11),
+    "decoding": Workload("gpt2", 70, 64, records=630),
+  },
+  "cpu": {
+    "clipping": Workload("distilgpt2", 48, 32),
+    "lora": dataclasses.replace(_QUICKSTART, ranks=(8,)),
+    "muon": Workload("distilgpt2", 48, 32),
+    "prism": _QUICKSTART,
+    "run": Workload("distilgpt2", 100, 16, records=42_061, steps=4),
+    "scaling": Workload("distilgpt2", 48, 8, records=4000, steps=4),
+    "decoding": Workload("distilgpt2", 70, 16, records=32),
+  },
+  "smoke": {
+    name: _TINY if name in ("lora", "prism") else dataclasses.replace(_TINY, ranks=())
+    for name in ("clipping", "lora", "muon", "prism", "run", "scaling", "decoding")
+  },
+}
