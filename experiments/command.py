@@ -6,11 +6,13 @@ import os
 import re
 import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from absl import flags
 
 from dpgeo.checks import Notice, UsageError
@@ -18,11 +20,36 @@ from dpgeo.checks import Notice, UsageError
 # How a flag is defined, its name, its default and its help.
 Flag = tuple[Any, str, Any, str]
 
+_LOST = r"Gloo|NCCL.*remote|UNAVAILABLE|DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice"
+_LOST_ADVICE = (
+  "Another process of this job has stopped or cannot be reached; its own output may say "
+  "why. Start all of them again with the same command, and the run resumes."
+)
+
 
 def run(
   main: Callable[[list[str]], None], arguments: Sequence[str] | None = None
 ) -> int:
   """Runs a command, by default on the process's arguments. Returns its exit status."""
+  try:
+    status = _run(main, arguments)
+  except Exception as error:
+    if not jax.distributed.is_initialized():
+      raise
+    status = 1
+    if re.search(_LOST, str(error)):
+      print(f"dpgeo: {_LOST_ADVICE}", file=sys.stderr)
+    else:
+      traceback.print_exc()
+  if status and jax.distributed.is_initialized():
+    # On its way out, JAX would wait for processes that are waiting for this one.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+  return status
+
+
+def _run(main: Callable[[list[str]], None], arguments: Sequence[str] | None) -> int:
   for stream in (sys.stdout, sys.stderr):
     if isinstance(stream, io.TextIOWrapper):  # Not every terminal can show ε.
       stream.reconfigure(errors="backslashreplace")

@@ -45,7 +45,11 @@ _TEST_FLAGS = {"batch_size", "max_new_tokens", "max_records"}
 
 def main(arguments: list[str]) -> None:
   values = command.define(
-    *inference.MODEL_FLAGS, *_FLAGS, command.data_dir_flag(), *inference.DECODING_FLAGS
+    *inference.MODEL_FLAGS,
+    *_FLAGS,
+    command.data_dir_flag(),
+    *inference.DECODING_FLAGS,
+    *inference.MESH_FLAGS,
   )
   command.parse(values, arguments, __doc__, [])
   compilation_cache.enable()
@@ -57,7 +61,7 @@ def main(arguments: list[str]) -> None:
     checks.integer("max_records", values.max_records)
   output = inference.new_output(values.output)
 
-  model = inference.load(values, values.dtype)
+  model = inference.load(values, values.dtype, inference.mesh(values))
   config = RunFolder(values.workdir).stored_config() if values.workdir else {}
   data = config.get("data", {})
   examples = _held_out(values, model, config).spread(values.max_records)
@@ -89,6 +93,7 @@ def main(arguments: list[str]) -> None:
 def _test(values: flags.FlagValues) -> dict[str, Any]:
   """The scores on the test split, under the run's `test` settings and these flags."""
   given = {name for name in values if values[name].present} - {"test", "data_dir"}
+  given = {name for name in given if not name.startswith("mesh.")}
   if other := sorted(given - {"workdir", *_TEST_FLAGS}):
     raise UsageError(f"--test follows the paper's protocol. Leave out --{other[0]}.")
   command.require(values, ["workdir"])
@@ -99,7 +104,9 @@ def _test(values: flags.FlagValues) -> dict[str, Any]:
       "its `dpgeo train`, or name a file of your own with --data."
     )
   own = {n: checks.integer(n, values[n].value) for n in given & _TEST_FLAGS}
-  return testing.score_run(run, run.stored_config()["test"] | own, values.data_dir)
+  return testing.score_run(
+    run, run.stored_config()["test"] | own, values.data_dir, inference.mesh(values)
+  )
 
 
 def _held_out(

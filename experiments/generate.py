@@ -26,7 +26,9 @@ _FLAGS: tuple[command.Flag, ...] = (
 
 
 def main(arguments: list[str]) -> None:
-  values = command.define(*inference.MODEL_FLAGS, *_FLAGS, *inference.DECODING_FLAGS)
+  values = command.define(
+    *inference.MODEL_FLAGS, *_FLAGS, *inference.DECODING_FLAGS, *inference.MESH_FLAGS
+  )
   command.parse(values, arguments, __doc__, [])
   compilation_cache.enable()
   if bool(values.prompt or values.field) == bool(values.data):
@@ -34,7 +36,7 @@ def main(arguments: list[str]) -> None:
   inference.decoding(values)
   output = inference.new_output(values.output)
 
-  model = inference.load(values, values.dtype)
+  model = inference.load(values, values.dtype, inference.mesh(values))
   if values.data:
     examples = read_examples(
       values.data, model.template, encoding=values.encoding, prompts_only=True

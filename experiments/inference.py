@@ -11,7 +11,8 @@ from absl import flags
 from dpgeo import UsageError, checks, files
 from dpgeo.data.examples import Examples
 from dpgeo.evaluation.text_model import TextModel
-from dpgeo.models import Decoding
+from dpgeo.models import Decoding, make_mesh
+from dpgeo.models.sharding import AXES
 from dpgeo.training.folder import RunFolder
 
 from .command import Flag
@@ -40,9 +41,19 @@ DECODING_FLAGS: tuple[Flag, ...] = (
   (flags.DEFINE_string, "encoding", "", "of the file, if not Unicode or Windows-1252."),
   (flags.DEFINE_string, "output", None, "a new JSON Lines file for the texts."),
 )
+MESH_FLAGS: tuple[Flag, ...] = (
+  (flags.DEFINE_integer, "mesh.data", None, "replicas; by default, all that fit."),
+  (flags.DEFINE_integer, "mesh.fsdp", 1, "devices that share the weights' storage."),
+  (flags.DEFINE_integer, "mesh.tensor", 1, "devices that share each product."),
+)
 
 
-def load(values: flags.FlagValues, dtype: str) -> TextModel:
+def mesh(values: flags.FlagValues) -> Any:
+  """The devices that the flags ask for."""
+  return make_mesh(**{axis: values[f"mesh.{axis}"].value for axis in AXES})
+
+
+def load(values: flags.FlagValues, dtype: str, mesh: Any = None) -> TextModel:
   """The model that --workdir or --model names."""
   if bool(values.workdir) == bool(values.model):
     raise UsageError("Give either --workdir, a finished run, or --model.")
@@ -52,7 +63,7 @@ def load(values: flags.FlagValues, dtype: str) -> TextModel:
       f"{values.workdir} has no release. Finish its `dpgeo train`, or name a model's "
       "own folder with --model."
     )
-  return TextModel.load(name, dtype, values.base, values.ignore_options)
+  return TextModel.load(name, dtype, values.base, values.ignore_options, mesh)
 
 
 def decoding(values: flags.FlagValues) -> Decoding:

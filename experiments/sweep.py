@@ -14,10 +14,10 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict
 
-from dpgeo import UsageError, checks, sweeps
+from dpgeo import UsageError, checks, processes, sweeps
 from dpgeo.training.config import check_field
 
-from . import command, compilation_cache, config_flag
+from . import command, compilation_cache, config_flag, distributed
 
 _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_string, "workdir", None, "the sweep's folder; by default runs/CONFIG."),
@@ -32,9 +32,10 @@ _FLAGS: tuple[command.Flag, ...] = (
 
 
 def main(arguments: list[str]) -> None:
-  values = command.define(*_FLAGS, command.data_dir_flag())
+  values = command.define(*_FLAGS, command.data_dir_flag(), *distributed.FLAGS)
   config, source = config_flag.parse_with_config(values, arguments, __doc__)
   compilation_cache.enable()
+  distributed.join(values)
   sweep = _declared(source, config)
   sweep.check_free(source.overridden)
   if "seed" in source.overridden and (source.declares("sweep") or values.seeds):
@@ -50,7 +51,7 @@ def main(arguments: list[str]) -> None:
   workdir = values.workdir or source.default_workdir()
   names = ("data_dir", "only", "job", "jobs", "dry_run")
   sweeps.run_sweep(config, sweep, workdir, **{n: getattr(values, n) for n in names})
-  if not values.dry_run:
+  if not values.dry_run and processes.is_first():
     print(f"Done. For the table: dpgeo table --workdir={workdir}")
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from absl import flags
 
-from dpgeo import training
+from dpgeo import processes, training
 
-from . import command, compilation_cache
+from . import command, compilation_cache, distributed
 from .config_flag import parse_with_config
 
 
@@ -21,6 +21,7 @@ def main(arguments: list[str]) -> None:
   values = command.define(
     (flags.DEFINE_string, "workdir", None, "the run's folder."),
     command.data_dir_flag(),
+    *distributed.FLAGS,
     (
       flags.DEFINE_bool,
       "dry_run",
@@ -30,12 +31,15 @@ def main(arguments: list[str]) -> None:
   )
   config, _ = parse_with_config(values, arguments, __doc__)
   compilation_cache.enable()
+  distributed.join(values)
   if values.dry_run:
     training.dry_run(config, data_dir=values.data_dir)
     return
   command.require(values, ["workdir"])
 
   results = training.train(config, values.workdir, data_dir=values.data_dir)
+  if not processes.is_first():
+    return
 
   if "eval_nll" in results:
     before, after = results["eval_nll_before"], results["eval_nll"]

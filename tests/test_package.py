@@ -14,6 +14,7 @@ import dpgeo
 ROOT = Path(__file__).parent.parent
 LAYERS = [
   {"checks", "files", "trees", "version"},
+  {"processes"},
   {"privacy", "geometry"},
   {"transforms"},
   {"baselines", "data", "models", "gradients", "optimizers"},

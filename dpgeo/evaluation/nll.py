@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dpgeo.data import buckets
 from dpgeo.data.tokens import Corpus, Tokens
+from dpgeo.models import sharding
 from dpgeo.models.decoder import Decoder
 
 _LARGE_VOCABULARY = 100_000
@@ -54,6 +55,7 @@ def example_loss(
 def held_out_nll(model: Decoder, corpus: Corpus, batch_size: int) -> float:
   """The NLL of all the targets in `corpus`, per target token."""
   size, ladder = min(batch_size, len(corpus)), buckets.ladder(corpus.max_length)
+  size += -size % sharding.record_shards(model.mesh)
   order = np.argsort(corpus.lengths, kind="stable")
   order = order[corpus.lengths[order] > 0]
   sums = []
@@ -65,6 +67,7 @@ def held_out_nll(model: Decoder, corpus: Corpus, batch_size: int) -> float:
 
 @jax.jit
 def _batch_nll(model: Decoder, batch: Tokens) -> Float[Array, ""]:
+  batch = sharding.by_records(batch, model.mesh)
   return jax.vmap(lambda e: _streamed_nll(model, *_read(model, e)))(batch).sum()
 
 

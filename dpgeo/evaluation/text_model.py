@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from dpgeo import checks
@@ -46,14 +47,24 @@ class TextModel:
 
   @classmethod
   def load(
-    cls, name: str | Path, dtype: str, base: str | None, ignore_options: Collection[str]
+    cls,
+    name: str | Path,
+    dtype: str,
+    base: str | None,
+    ignore_options: Collection[str],
+    mesh: Mesh | None = None,
   ) -> Self:
     """A release, or any other model, for inference."""
     checks.choice("dtype", dtype, DTYPES)
     held = named_dtype(dtype)
     return cls.of(
       load_pretrained(
-        name, dtype=held, weight_dtype=held, base=base, ignore_options=ignore_options
+        name,
+        dtype=held,
+        weight_dtype=held,
+        base=base,
+        ignore_options=ignore_options,
+        mesh=mesh,
       )
     )
 

@@ -1,7 +1,7 @@
 """`clipped_sum`: a lot's clipped sum, a microbatch at a time."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from dpgeo import checks
 from dpgeo.gradients import per_example
+from dpgeo.gradients.spreading import Spread
 from dpgeo.privacy import devices, randomness
 from dpgeo.privacy.clipping import ClippedSum, as_mask, sum_clipped
 from dpgeo.privacy.ledger import find_mechanism
@@ -33,6 +34,8 @@ def clipped_sum(
   microbatch_size: int = 16,
   strategy: str = "auto",
   diagnostics: bool = False,
+  replica_axes: str | Sequence[str] = (),
+  shard_axes: str | Sequence[str] = (),
 ) -> Callable[..., Any]:
   """Turns one example's loss into a function that clips and sums a lot's gradients.
 
@@ -53,7 +56,12 @@ def clipped_sum(
       products, where it finds them; "dense" writes all gradients out; "auto" takes the
       smaller form for each leaf.
     diagnostics: also return `Diagnostics`.
+    replica_axes: under `jax.set_mesh`, axes along which `params` are replicated. Each
+      device there takes `microbatch_size` examples, and their sums cross once a lot.
+    shard_axes: likewise for axes along which they are sharded. Those sums cross at
+      every microbatch, so that no device holds a whole one.
   """
+  spread = Spread.of(replica_axes, shard_axes)
   checks.integer("microbatch_size", microbatch_size)
   checks.choice("strategy", strategy, per_example.STRATEGIES)
   if not isinstance(loss, Hashable):
@@ -75,7 +83,9 @@ def clipped_sum(
     arrays = params, batch, frozen, mask, key
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
     accumulate = _accumulate if traced else _compiled
-    total, statistics = accumulate(loss, rule, microbatch_size, strategy, axes, *arrays)
+    total, statistics = accumulate(
+      loss, rule, microbatch_size, strategy, axes, spread, *arrays
+    )
     return (total, statistics) if diagnostics else total
 
   return summed
@@ -87,6 +97,7 @@ def _accumulate(
   microbatch_size: int,
   strategy: str,
   axes: tuple[Hashable, ...],
+  spread: Spread,
   params: Tree,
   batch: Tree,
   frozen: tuple[Tree, ...],
@@ -95,7 +106,8 @@ def _accumulate(
 ) -> tuple[ClippedSum, Diagnostics]:
   params = devices.per_device(params, axes)
   differentiate = per_example.value_and_gradient(params, rule, strategy)
-  size, examples = min(microbatch_size, len(mask)), jnp.sum(mask, dtype=jnp.int32)
+  count, examples = spread.devices(), jnp.sum(mask, dtype=jnp.int32)
+  size = count * min(microbatch_size, -(-len(mask) // count))
   order = jnp.argsort(~mask, stable=True)  # The kept rows come first.
 
   def one_example(row: Int[Array, ""]) -> Any:
@@ -103,26 +115,30 @@ def _accumulate(
     extra = {} if key is None else {"key": jax.random.fold_in(key, row)}
     return differentiate(lambda p: loss(p, example, *frozen, **extra))
 
-  def add_microbatch(i: Int[Array, ""], carry: Tree) -> Tree:
-    places = i * size + jnp.arange(size)
+  def sum_of(places: Int[Array, " examples"]) -> Tree:
     kept = places < examples
     values, leaves = jax.vmap(one_example)(order.at[places].get(mode="clip"))
     totals, clipped = sum_clipped(rule, leaves, kept)
-    part = totals, clipped.sum(), jnp.where(kept, values, 0).sum(dtype=jnp.float32)
+    return totals, clipped.sum(), jnp.where(kept, values, 0).sum(dtype=jnp.float32)
+
+  def add_microbatch(i: Int[Array, ""], carry: Tree) -> Tree:
+    with jax.named_scope("microbatch"):
+      part = spread.map(sum_of, i * size + jnp.arange(size))
     return jax.tree.map(lambda x, y: x + y.astype(x.dtype), carry, part)
 
   leaves, structure = jax.tree.flatten(params)
   zeros = [jnp.zeros(x.shape, wide_dtype(x)) for x in leaves]
   carry = devices.per_device((zeros, jnp.int32(0), jnp.float32(0)), axes)
+  carry = spread.for_each_replica(carry)
   if size:
     carry = jax.lax.fori_loop(0, -(-examples // size), add_microbatch, carry)
-  totals, clipped, loss_sum = carry
+  totals, clipped, loss_sum = spread.add_replicas(carry)
   summed = ClippedSum(jax.tree.unflatten(structure, totals), rule)
   return summed, Diagnostics(examples, clipped, loss_sum)
 
 
 # For calls outside `jit`, which would otherwise compile their loop each time.
-_compiled = jax.jit(_accumulate, static_argnums=(0, 1, 2, 3, 4))
+_compiled = jax.jit(_accumulate, static_argnums=range(6))
 
 
 def _secret_key(key: Array, noise: NoiseState, axes: tuple[Hashable, ...]) -> Array:

@@ -7,6 +7,7 @@ from dpgeo.models.export import save_pretrained
 from dpgeo.models.lora import LoRA, add_lora
 from dpgeo.models.pretrained import Pretrained, load_pretrained
 from dpgeo.models.rotary import Rotary
+from dpgeo.models.sharding import make_mesh
 
 __all__ = [
   "Decoder",
@@ -18,5 +19,6 @@ __all__ = [
   "add_lora",
   "generate",
   "load_pretrained",
+  "make_mesh",
   "save_pretrained",
 ]

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dpgeo import checks
+from dpgeo.models import sharding
 from dpgeo.models.attention import Attention, KeysAndValues
 from dpgeo.models.config import DecoderConfig
 from dpgeo.models.layers import (
@@ -106,7 +107,8 @@ def _rematerialised(
 
 @jax.jit
 def _run_again(inputs: tuple, back: _Stream) -> tuple:
-  block, x, positions, key = inputs
+  # Without the barrier, weights that were gathered for the first run would be kept.
+  (block, x, positions, key), back = jax.lax.optimization_barrier((inputs, back))
   # This makes the second run wait for the backward pass. On a CPU, XLA drops the
   # barrier of jax.checkpoint, runs every block again at once, and saves nothing.
   x += 0 * back
@@ -134,6 +136,7 @@ class Decoder(nnx.Module):
     rngs: nnx.Rngs | None,
   ) -> None:
     self.config, self.dtype = config, dtype
+    self.mesh: jax.sharding.Mesh | None = None
     table = functools.partial(Embedding, width=config.width, rngs=rngs)
     self.embedding = table(padded(config.vocab_size))
     learned = config.rotary is None
@@ -187,13 +190,32 @@ class Decoder(nnx.Module):
 
   def scores(self, x: _Stream) -> Float[Array, "T padded"]:
     """The head's product, with a column for each row of its padded table."""
-    head = (self.head or self.embedding).table[...]
+    layer = self.head or self.embedding
+    head = sharding.gathered(layer.table[...], layer.in_use)
     # GPT-2's logits sit near −100, where bfloat16 has steps of 0.5.
     return contract_to_float32("td,vd->tv", self.final_norm(x), head, self.dtype)
 
   def capped(self, scores: Float[Array, "T padded"]) -> Float[Array, "T vocab"]:
     """The logits of `scores`."""
     return soft_cap(scores[:, : self.config.vocab_size], self.config.logit_cap)
+
+  def use_mesh(self, mesh: jax.sharding.Mesh | None) -> None:
+    """Moves the weights to their shards on a mesh from `make_mesh`, in place."""
+    if mesh is None:
+      return
+    if (
+      mesh.axis_names != sharding.AXES or mesh.abstract_mesh.auto_axes != sharding.AXES
+    ):
+      raise checks.UsageError(
+        f"The mesh needs the Auto axes {sharding.AXES}. Use dpgeo.models.make_mesh."
+      )
+    self.mesh = mesh
+    for path, layer in nnx.iter_modules(self):
+      if isinstance(layer, Linear | Embedding):
+        name = "kernel" if isinstance(layer, Linear) else "table"
+        weight = getattr(layer, name).get_value()
+        layer.in_use = sharding.in_use((*map(str, path), name), weight, mesh)
+    nnx.update(self, sharding.place(nnx.state(self), mesh))
 
   def empty_cache(self, length: int) -> list[KeysAndValues]:
     """Room for each layer's keys and values at `length` positions."""

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Key
 
-from dpgeo import checks
+from dpgeo import checks, processes
+from dpgeo.models import sharding
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.searches import Beams, Limits, Sampling
 from dpgeo.trees import Tree
@@ -78,6 +79,7 @@ def generate(
   """
   decoding, context = decoding or Decoding(), model.config.max_length
   size = min(checks.integer("batch_size", batch_size), max(len(prompts), 1))
+  size += -size % sharding.record_shards(model.mesh)
   for i, prompt in enumerate(prompts, 1):
     if not 0 < len(prompt) < context:
       raise checks.UsageError(
@@ -87,6 +89,8 @@ def generate(
   decoding = dataclasses.replace(
     decoding, max_new_tokens=min(decoding.max_new_tokens, context)
   )
+  if key is None and model.mesh:  # The processes of a mesh must sample alike.
+    key = jax.random.key(processes.on_first(lambda: secrets.randbits(31)))
   key = jax.random.key(secrets.randbits(31)) if key is None else key
 
   results: list[list[int]] = [[] for _ in prompts]
@@ -99,8 +103,7 @@ def generate(
     ids = np.zeros((size, width), np.int32)
     for row, i in enumerate(rows):
       ids[row, : lengths[row]] = prompts[i]
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-    found = _decode(model, ids, lengths, np.array(stops, np.int32), keys, decoding)
+    found = _decode(model, ids, lengths, rows, np.array(stops, np.int32), key, decoding)
     for i, tokens, length in zip(rows, *jax.device_get(found), strict=True):
       results[i] = tokens[:length].tolist()
   return results
@@ -111,11 +114,14 @@ def _decode(
   model: Decoder,
   ids: Int[Array, "batch width"],
   lengths: Int[Array, " batch"],
+  numbers: Int[Array, " batch"],
   stops: Int[Array, " stops"],
-  keys: Key[Array, " batch"],
+  key: Key[Array, ""],
   decoding: Decoding,
 ) -> tuple[Int[Array, "batch new"], Int[Array, " batch"]]:
   d, new = decoding, decoding.max_new_tokens
+  ids, lengths, numbers = sharding.by_records((ids, lengths, numbers), model.mesh)
+  keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
 
   def begin(ids: Array, length: Array, key: Array) -> Tree:
     # The padding's slots lie ahead of the prompt, and are overwritten before use.
@@ -151,4 +157,4 @@ def _decode(
     body,
     (jnp.int32(0), jax.vmap(begin)(ids, lengths, keys)),
   )
-  return search.tokens, search.length
+  return sharding.replicated((search.tokens, search.length), model.mesh)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dpgeo.models.config import DecoderConfig
+from dpgeo.models.sharding import gathered
 
 # Accelerators multiply whole tiles. GPT-2's 50,257 rows would keep them off that path.
 _TILE = 128
@@ -72,11 +73,13 @@ class Linear(nnx.Module):
     self.kernel = random_matrix(rngs, inputs, outputs)
     self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
     self.adapter: Any = nnx.data(None)
+    self.in_use: jax.NamedSharding | None = None
 
   def __call__(
     self, x: Float[Array, "T in"], rngs: nnx.Rngs | None = None
   ) -> Float[Array, "T out"]:
-    y = contract("ti,io->to", x, self.kernel[...], self.dtype)
+    kernel = gathered(self.kernel[...].astype(self.dtype), self.in_use)
+    y = contract("ti,io->to", x, kernel, self.dtype)
     if self.bias is not None:
       y += self.bias[...].astype(self.dtype)[None, :]
     return y if self.adapter is None else y + self.adapter(x, rngs)
@@ -87,9 +90,10 @@ class Embedding(nnx.Module):
 
   def __init__(self, rows: int, width: int, *, rngs: nnx.Rngs | None) -> None:
     self.table = random_matrix(rngs, rows, width)
+    self.in_use: jax.NamedSharding | None = None
 
   def __call__(self, ids: Int[Array, " T"]) -> Float[Array, "T width"]:
-    return self.table[...][ids].astype(jnp.float32)
+    return gathered(self.table[...], self.in_use)[ids].astype(jnp.float32)
 
 
 class Norm(nnx.Module):

@@ -1,7 +1,7 @@
 """Low-rank adapters."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from dpgeo import checks
+from dpgeo import checks, processes
 from dpgeo.geometry import starts
 from dpgeo.models.layers import Linear, contract
 
@@ -139,8 +139,13 @@ def add_lora(
     )
   for name, layer in layers:
     if name in chosen:
+      weight: Any = layer.kernel[...]
+      if (
+        start == "spectral" and layer.in_use and not isinstance(weight, jax.core.Tracer)
+      ):
+        weight = processes.to_host(weight)  # The start is then the same on any mesh.
       layer.adapter = LoRA(
-        layer.kernel[...],
+        weight,
         rank,
         alpha=alpha,
         dropout=dropout,

@@ -72,6 +72,7 @@ def load_pretrained(
   weight_dtype: DTypeLike = jnp.float32,
   base: str | Path | None = None,
   ignore_options: Collection[str] = (),
+  mesh: jax.sharding.Mesh | None = None,
 ) -> Pretrained:
   """Loads a model, or a LoRA adapter with its base, from a folder or the hub.
 
@@ -84,6 +85,7 @@ def load_pretrained(
     base: an adapter's base model, if it is no longer where the adapter says.
     ignore_options: options of config.json that dpgeo does not know, and that you know
       to have no effect.
+    mesh: from `make_mesh`. Each device is sent only its shard of each weight.
   """
   folder = hub.locate(str(name))
   named = peft_format.base_name(folder)
@@ -102,10 +104,12 @@ def load_pretrained(
       f"{name} is an adapter, whose base model did not load. {error} If the base has "
       "moved, name it with --base (in Python, base=)."
     ) from error
+  pretrained.model.use_mesh(mesh)
   load_weights(pretrained.model, pretrained.folder, family_of(pretrained.config))
   if named is None:
     return pretrained
   peft_format.load_adapters(pretrained.model, family_of(pretrained.config), folder)
+  pretrained.model.use_mesh(mesh)
   return dataclasses.replace(pretrained, adapter_folder=folder)
 
 

@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 from flax import nnx
 
-from dpgeo import checks, files
+from dpgeo import checks, files, processes
 from dpgeo.models import hub
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.families import Family, bare_name
@@ -88,8 +88,14 @@ def load_weights(model: Decoder, folder: Path, family: Family) -> None:
     if shape != wanted.shape:
       tensor = np.pad(tensor, ((0, wanted.shape[0] - shape[0]), (0, 0)))
     # Waiting keeps the host from running ahead with the whole checkpoint in hand.
-    weight.set_value(jnp.asarray(tensor, wanted.dtype).block_until_ready())
+    weight.set_value(_placed(tensor, wanted, model).block_until_ready())
   tensors.check_all_taken()
+
+
+def _placed(tensor: np.ndarray, wanted: Any, model: Decoder) -> Any:
+  if model.mesh is None:
+    return jnp.asarray(tensor, wanted.dtype)
+  return processes.to_shards(tensor.astype(wanted.dtype, copy=False), wanted.sharding)
 
 
 def _check_tied(embedding: np.ndarray, head: np.ndarray, folder: Path) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import io_callback
 from jaxtyping import Array, Key, UInt32
 
-from dpgeo import checks
+from dpgeo import checks, processes
 from dpgeo.trees import Tree
 
 # A key's raw words, which any checkpoint format can hold.
@@ -38,6 +38,11 @@ def os_secret() -> UInt32[np.ndarray, "2"]:
   return np.frombuffer(secrets.token_bytes(8), np.uint32)
 
 
+def shared_secret() -> UInt32[np.ndarray, "2"]:
+  """The first process's `os_secret`. Every process must ask for it."""
+  return np.array(processes.on_first(lambda: os_secret().tolist()), np.uint32)
+
+
 def new_secret(key: Array | None, stream: Stream, params: Tree = None) -> Secret:
   """The secret of one stream: derived from `key`, or else fresh, even under `jit`.
 
@@ -46,8 +51,19 @@ def new_secret(key: Array | None, stream: Stream, params: Tree = None) -> Secret
   check_key(key)
   if key is not None:
     return jax.random.bits(jax.random.fold_in(key, np.uint32(stream)), (2,), jnp.uint32)
+  if jax.process_count() > 1:
+    if isinstance(jnp.zeros(()) + 1, jax.core.Tracer) or _any_traced(params):
+      raise checks.UsageError(
+        f"JAX runs in {jax.process_count()} processes, which cannot agree on a secret "
+        "under jit, vmap or pmap. Call tx.init outside them, in every process."
+      )
+    return jnp.asarray(shared_secret())
   traced = [x for x in jax.tree.leaves(params) if isinstance(x, jax.core.Tracer)]
   return _draw(sum(jnp.sum(x) for x in traced))
+
+
+def _any_traced(tree: Tree) -> bool:
+  return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 @jax.jit
@@ -63,13 +79,8 @@ def step_key(secret: Secret, step: Array | np.uint32) -> Key[Array, ""]:
 
 
 def check_key(key: object) -> None:
-  """Refuses a seed in place of a key, without repeating it, and unshared secrets."""
+  """Refuses a seed in place of a key, without repeating it."""
   if key is None:
-    if jax.process_count() > 1:
-      raise checks.UsageError(
-        f"JAX runs in {jax.process_count()} processes, and each would draw its own "
-        "lots and noise. Run dpgeo in one process."
-      )
     return
   if isinstance(key, jax.Array | np.ndarray):
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)

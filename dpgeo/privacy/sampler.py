@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 from scipy import stats
 
-from dpgeo import checks
+from dpgeo import checks, processes
 from dpgeo.privacy import randomness
 from dpgeo.privacy.plan import PrivacyPlan, check_plan
 from dpgeo.trees import Tree, path_name
@@ -28,7 +28,7 @@ def poisson_lots(
     plan: the plan that the optimizer was built with.
     data: a pytree of arrays whose first axes have length `plan.num_examples`.
     key: determines the lots, and must stay secret. By default the operating system
-      supplies the randomness.
+      supplies the randomness, which several processes then share.
     start: the first step. With the same `key`, the lots continue where they stopped.
   """
   check_plan(plan)
@@ -40,7 +40,7 @@ def poisson_lots(
   data = jax.tree.map(np.asarray, data)
   _check_length(plan, data)
   if key is None:
-    secret = np.random.SeedSequence().entropy
+    secret = processes.on_first(lambda: np.random.SeedSequence().entropy)
   else:
     secret = np.asarray(randomness.new_secret(key, randomness.Stream.SAMPLING)).tolist()
   rows = padded_rows(plan)

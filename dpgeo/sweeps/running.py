@@ -10,6 +10,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from dpgeo import checks, files
+from dpgeo.models.sharding import make_mesh
+from dpgeo.processes import on_first
 from dpgeo.sweeps.cell import Cell
 from dpgeo.sweeps.design import Sweep
 from dpgeo.sweeps.manifest import Manifest, cell_configs
@@ -64,7 +66,7 @@ def run_sweep(
     )
     return
 
-  manifest.store()
+  on_first(manifest.store)
   records = SameRecords(manifest.root, data_dir)
   for cell in share:
     _Runner(cell, configs[cell.name], records).finish()
@@ -89,40 +91,45 @@ def _units(manifest: Manifest, only: Sequence[str]) -> Iterator[Cell]:
 
 @dataclasses.dataclass(frozen=True)
 class _Runner:
-  """Takes one cell from where it stands to its end."""
+  """Takes one cell from where it stands to its end.
+
+  Of several processes, the first reads and writes the folder, and tells the others.
+  """
 
   cell: Cell
   config: ConfigDict
   records: SameRecords
 
   def finish(self) -> None:
-    while (trial := self.cell.search()[1]) is not None:
+    while (trial := on_first(lambda: self.cell.search()[1])) is not None:
       self._train(trial, self.cell.seeds[0])
-    for rate, seed in self.cell.chosen_runs():
+    for rate, seed in on_first(self.cell.chosen_runs):
       self._train(rate, seed)
       self._score(self.cell.run(rate, seed))
 
   def _train(self, rate: float | None, seed: int) -> None:
     run, config = self.cell.run(rate, seed), copy.deepcopy(self.config)
     config.optimizer.learning_rate, config.seed = rate, seed
-    if not (self.cell.has_finished(run) or run.diverged.exists()):
+    if not on_first(lambda: self.cell.has_finished(run) or run.diverged.exists()):
       say(f"\n== {run.root}")
       self._prepare()
       try:
         train(config, run.root, data_dir=self.records.data_dir)
       except Diverged:
         say("It diverged. The sweep goes on.")
-        files.write_whole(run.diverged, "")
+        on_first(lambda: files.write_whole(run.diverged, ""))
     # A run that has ended cannot resume. These are its largest files, and hold secrets.
-    shutil.rmtree(run.checkpoints, ignore_errors=True)
+    on_first(lambda: shutil.rmtree(run.checkpoints, ignore_errors=True))
 
   def _score(self, run: RunFolder) -> None:
     settings = self.cell.test_settings
-    due = testing.has_test_split(self.config) and run.finished()
-    if due and testing.stored_scores(run, settings) is None:
+    due = testing.has_test_split(self.config) and on_first(run.finished)
+    if due and on_first(lambda: testing.stored_scores(run, settings)) is None:
       self._prepare()
-      testing.score_run(run, settings, self.records.data_dir)
+      testing.score_run(
+        run, settings, self.records.data_dir, make_mesh(**self.config.mesh)
+      )
 
   def _prepare(self) -> None:
-    self.records.check(self.config)
+    on_first(lambda: self.records.check(self.config))
     gc.collect()  # Reference cycles hold the last model, and two may not fit.

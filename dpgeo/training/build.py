@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from dpgeo.models import pretrained
@@ -30,11 +32,18 @@ def outline(config: ConfigDict) -> pretrained.Pretrained:
   return pretrained.outline(config.model.name, **_loading(config))
 
 
-def model(config: ConfigDict) -> pretrained.Pretrained:
+def model(config: ConfigDict, mesh: Mesh | None) -> pretrained.Pretrained:
   """The pretrained model, with its adapters if it has any."""
-  loaded = pretrained.load_pretrained(config.model.name, **_loading(config))
+  loaded = pretrained.load_pretrained(config.model.name, mesh=mesh, **_loading(config))
   adapt(config, loaded.model)
   return loaded
+
+
+def blank(config: ConfigDict, outlined: Decoder) -> Decoder:
+  """`model` with zeros for its weights, to be traced."""
+  zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), outlined)
+  adapt(config, zeros)
+  return zeros
 
 
 def adapt(config: ConfigDict, model: Decoder) -> None:

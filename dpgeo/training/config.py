@@ -90,6 +90,7 @@ def default_config() -> ConfigDict:
         "checkpoint_every": 50,
         "diagnostics": False,
       },
+      "mesh": {"data": placeholder(int), "fsdp": 1, "tensor": 1},
       "test": {
         "max_records": placeholder(int),
         "generate": True,
@@ -112,6 +113,8 @@ def check_config(config: ConfigDict) -> None:
   for name, minimum in (
     ("seed", 0),
     ("data.max_records_per_person", 1),
+    ("mesh.fsdp", 1),
+    ("mesh.tensor", 1),
     ("optimizer.warmup_steps", 0),
     ("test.batch_size", 1),
     ("train.buckets", 1),
@@ -123,6 +126,7 @@ def check_config(config: ConfigDict) -> None:
     ("data.max_eval_records", 0),
     ("data.max_length", 2),
     ("lora.rank", 0),
+    ("mesh.data", 1),
     ("privacy.lot_size", 1),
     ("test.max_new_tokens", 1),
     ("test.max_records", 1),

@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from dpgeo import checks, files
+from dpgeo import checks, files, processes
 
 
 class RunFolder:
@@ -80,6 +80,18 @@ class RunFolder:
       ) from error
     with lock:
       yield
+
+  def check_shared(self) -> None:
+    """Refuses processes that do not all see the folder that the first has claimed."""
+    mark = self.private / f"shared.{processes.on_first(lambda: secrets.token_hex(8))}"
+    processes.on_first(mark.touch)
+    shared = processes.agree(mark.exists())
+    processes.on_first(mark.unlink)
+    if not shared:
+      raise checks.UsageError(
+        f"The processes do not all see the same {self.root}. Give a --workdir on a file "
+        "system that every host has mounted."
+      )
 
   @contextlib.contextmanager
   def releasing(self) -> Iterator[Path]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dpgeo import checks
+from dpgeo import checks, processes
 from dpgeo.data.tokens import Corpus
 from dpgeo.models import hub
 from dpgeo.training.config import flatten
@@ -14,6 +14,7 @@ from dpgeo.training.job import Job
 
 # These change speed and reporting, not the result.
 _FREE = (
+  "mesh.",
   "test.",
   "train.buckets",
   "train.checkpoint_every",
@@ -41,6 +42,16 @@ def identify(job: Job, model_folder: Path) -> dict[str, Any]:
       "the held-out data": _digest(job.held_out),
     },
   }
+
+
+def check_shared(current: dict[str, Any]) -> None:
+  """Refuses processes that would not run one and the same mechanism."""
+  parts = {"the settings": current["settings"], **current["fingerprints"]}
+  for name, value in parts.items():
+    if not processes.agree(value):
+      raise checks.UsageError(
+        f"The processes differ in {name}. Give each the same command and the same files."
+      )
 
 
 def check_resumable(

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any, Self
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Int
 from ml_collections import ConfigDict
@@ -18,6 +19,7 @@ from dpgeo.data.tasks import DataSettings
 from dpgeo.data.templates import Template
 from dpgeo.data.tokens import Corpus, Tokens
 from dpgeo.evaluation.text_model import TextModel
+from dpgeo.models import sharding
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.report import describe, privacy_report
 from dpgeo.training import build, defaults, microbatching
@@ -41,6 +43,7 @@ class Job:
     outline: the model, without its weights.
     members: the numbers in `train` of each privacy unit's records.
     held_out_share: the share of the training file's units that was held out.
+    mesh: the devices, unless there is one.
   """
 
   config: ConfigDict
@@ -53,13 +56,14 @@ class Job:
   members: Int[np.ndarray, "units *most"]
   held_out: Corpus | None
   held_out_share: float
+  mesh: jax.sharding.Mesh | None
 
   @classmethod
   def prepare(
     cls, config: ConfigDict, data_dir: str | Path | None, split_secret: int
   ) -> Self:
     """Reads and tokenises the records, and tells the user the plan."""
-    data = config.data
+    data, mesh = config.data, sharding.make_mesh(**config.mesh)
     splits = DataSettings.of(data).load(split_secret, data_dir)
     members = units.members(splits.train, data.max_records_per_person)
     config = defaults.resolve(config, len(members))
@@ -82,6 +86,7 @@ class Job:
       if sample
       else None,
       held_out_share=splits.held_out_share,
+      mesh=mesh,
     )
     job._announce(len(splits.eval))
     return job
@@ -112,24 +117,49 @@ class Job:
   ) -> tuple[microbatching.Microbatch, ...]:
     """How each of the buckets is differentiated."""
     model, settings = self.outline.pretrained.model.config, self.config.train
+    remat = settings.remat
+    if remat is None and self.config.mesh.fsdp > 1:
+      remat = True  # Or the backward pass would keep every gathered weight.
     return tuple(
       microbatching.choose(
         bucket,
-        footprint(model, state, base, people=self.unit == "person"),
-        lot_size=self.plan.lot_size,
+        footprint(model, state, base, self.mesh, people=self.unit == "person"),
+        lot_size=-(-self.plan.lot_size // sharding.record_shards(self.mesh)),
         size=settings.microbatch_size,
-        remat=settings.remat,
+        remat=remat,
       )
       for bucket in self.buckets()
     )
 
   def batch(
     self, lot: Int[np.ndarray, "rows *most"], mask: Bool[np.ndarray, " rows"]
-  ) -> tuple[Tokens, Bool[np.ndarray, " rows"]]:
-    """A lot's tokens. People with equally many records share microbatches."""
+  ) -> tuple[Tokens, Any]:
+    """A lot's tokens and mask, on the devices. Each process reads only its own rows.
+
+    People with equally many records share microbatches.
+    """
     counts = np.count_nonzero(lot.reshape(len(lot), -1), axis=1)
     order = np.argsort(-counts, kind="stable")
-    return self.train.take(lot[order]), mask[order]
+    lot, mask = lot[order], mask[order]
+    if self.mesh is None:
+      return jax.device_put((self.train.take(lot), mask))
+    rows = -len(lot) % sharding.record_shards(self.mesh)
+    lot, mask = (
+      np.pad(lot, [(0, rows)] + [(0, 0)] * (lot.ndim - 1)),
+      np.pad(mask, (0, rows)),
+    )
+    where = jax.NamedSharding(self.mesh, jax.P(sharding.RECORD_AXES))
+    own = where.addressable_devices_indices_map(mask.shape)
+    parts = [
+      jax.device_put((self.train.take(lot[index]), mask[index]), device)
+      for device, index in own.items()
+    ]
+    return jax.tree.map(
+      lambda *shards: jax.make_array_from_single_device_arrays(
+        (len(lot), *shards[0].shape[1:]), where, list(shards)
+      ),
+      *parts,
+    )
 
   def report(self, optimizer_state: Tree) -> dict[str, Any]:
     """The contents of privacy.json."""
@@ -150,6 +180,9 @@ class Job:
     c, plan, t = self.config, self.plan, self.template
     plural = "records" if self.unit == "record" else "people"
     say(f"Training {c.model.name} with {c.optimizer.name} on {self.label}.")
+    if self.mesh:
+      sizes = " × ".join(f"{n} {axis}" for axis, n in self.mesh.shape.items())
+      say(f"Mesh: {sizes}, in {jax.process_count()} process(es).")
     if c.data.train:
       say(f"Columns: {', '.join(t.columns)}.")
     if self.held_out_share:

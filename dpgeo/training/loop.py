@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from dpgeo import checks, files
+from dpgeo import checks, files, processes
 from dpgeo.evaluation.nll import held_out_nll
 from dpgeo.gradients.microbatches import Diagnostics
+from dpgeo.models.sharding import record_shards
 from dpgeo.privacy.ledger import spent
 from dpgeo.privacy.report import json_number
 from dpgeo.privacy.sampler import poisson_lots
@@ -62,17 +64,17 @@ class Loop:
   def _run(self, state: RunState) -> RunState:
     cost, settings = spent(state.optimizer), self.job.config.train
     plan, start = cost.plan, cost.steps
-    key = jax.random.wrap_key_data(state.sampling_secret, impl="threefry2x32")
+    key = jax.random.wrap_key_data(np.array(state.sampling_secret), impl="threefry2x32")
     lots = poisson_lots(plan, self.job.members, key=key, start=start)
 
     def due(step: int, every: int) -> bool:
       return step == plan.steps or (every > 0 and step % every == 0)
 
     prepared = _one_ahead(
-      (step, jax.device_put(self.job.batch(*lot)), progress.spent_so_far(plan, step))
+      (step, self.job.batch(*lot), progress.spent_so_far(plan, step))
       for step, lot in enumerate(lots, start + 1)
     )
-    advance = make_step(self.job.recipe, self.microbatches)
+    advance = make_step(self.job.recipe, self.microbatches, self.job.mesh)
     running: list[tuple[int, str, Diagnostics]] = []
     ends: list[float] = []
 
@@ -82,7 +84,7 @@ class Loop:
       ends[1:] = [time.monotonic()]  # The first step's, and the latest's.
       bar.set_postfix_str(epsilon, refresh=False)
       bar.update()
-      if settings.diagnostics:
+      if settings.diagnostics and processes.is_first():
         self.folder.append_diagnostics(_row(step, diagnostics))
 
     with progress.progress_bar(plan, start) as bar:
@@ -96,10 +98,10 @@ class Loop:
           await_oldest()
         if evaluates:
           self.evaluate(state)
-          self.folder.write_metrics(self.notes["history"])
+          processes.on_first(lambda: self.folder.write_metrics(self.notes["history"]))
         if saves:
           self.save(state)
-    if ends:
+    if ends and processes.is_first():
       timing = {
         "seconds_to_first_step": ends[0] - self.began,
         "later_steps": plan.steps - start - 1,
@@ -114,7 +116,8 @@ class Loop:
     row = {"step": cost.steps, "epsilon": json_number(cost.epsilon)}
     if self.job.held_out is not None:
       model = self.base.merge(state.params, state.lora_start)
-      nll = held_out_nll(model, self.job.held_out, self.microbatches[-1].size)
+      size = self.microbatches[-1].size * record_shards(self.job.mesh)
+      nll = held_out_nll(model, self.job.held_out, size)
       if not math.isfinite(nll):
         raise _diverged(cost.steps)
       row["eval_nll"] = nll

@@ -8,10 +8,9 @@ import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from dpgeo.data.buckets import Bucket
 from dpgeo.models.config import DecoderConfig
@@ -91,7 +90,9 @@ def choose(
   on_cpu = jax.default_backend() == "cpu"
   tokens = _TOKENS_ON_CPU if on_cpu else _TOKENS_ON_ACCELERATOR
   useful = min(
-    tokens // bucket.length, max(lot_size // _FEWEST_IN_A_LOT, _SMALLEST_USEFUL)
+    tokens // bucket.length,
+    lot_size,
+    max(lot_size // _FEWEST_IN_A_LOT, _SMALLEST_USEFUL),
   )
   sizes = [size] if size else [2**k for k in range(max(useful, 1).bit_length())][::-1]
   room = (capacity() or math.inf) * (0.6 if on_cpu else 0.9)
@@ -105,7 +106,7 @@ def choose(
 
 def capacity() -> int | None:
   """The device's bytes, used or not, if they can be found."""
-  if statistics := jax.devices()[0].memory_stats():
+  if statistics := jax.local_devices()[0].memory_stats():
     return statistics.get("bytes_limit")
   if not hasattr(os, "sysconf"):
     return None
@@ -117,5 +118,10 @@ def capacity() -> int | None:
 
 
 def count_bytes(tree: Tree) -> int:
-  """Of arrays, or of their shapes and types."""
-  return sum(x.size * jnp.dtype(x.dtype).itemsize for x in jax.tree.leaves(tree))
+  """On one device: of arrays, or of their shapes, types and shardings."""
+
+  def shard(x: Any) -> tuple[int, ...]:
+    sharding = getattr(x, "sharding", None)
+    return sharding.shard_shape(x.shape) if sharding else x.shape
+
+  return sum(math.prod(shard(x)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

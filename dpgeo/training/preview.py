@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from ml_collections import ConfigDict
 
 from dpgeo.privacy.sampler import padded_rows
@@ -16,7 +15,7 @@ from dpgeo.training.config import check_config
 from dpgeo.training.job import Job
 from dpgeo.training.microbatching import LESS_MEMORY, capacity, count_bytes
 from dpgeo.training.progress import say
-from dpgeo.training.step import initial_state, make_step
+from dpgeo.training.step import make_step, outline_state
 
 _SHOWN = 3
 
@@ -44,14 +43,14 @@ def _show(job: Job, number: int) -> str:
 
 
 def _memory(job: Job) -> str:
-  def start(model: Any) -> Any:
-    build.adapt(job.config, model)
-    return initial_state(model, job.recipe(job.rate))
-
-  state, base = jax.eval_shape(start, nnx.clone(job.outline.pretrained.model))
+  state, base = outline_state(
+    lambda: build.blank(job.config, job.outline.pretrained.model),
+    job.recipe(job.rate),
+    job.mesh,
+  )
   lot = np.zeros((padded_rows(job.plan), *job.members.shape[1:]), np.int32)
   longest = job.microbatches(state, base)[-1]
-  step: Any = make_step(job.recipe, (longest,))
+  step: Any = make_step(job.recipe, (longest,), job.mesh)
   batch = job.batch(lot, np.zeros(len(lot), bool))
   working = step.lower(state, base, *batch, job.rate).compile().memory_analysis()
   parts = {
@@ -61,7 +60,9 @@ def _memory(job: Job) -> str:
     f"a microbatch of {longest}": working.temp_size_in_bytes,
   }
   needed, available = sum(parts.values()), capacity()
-  lines = [f"\nMemory on the {jax.default_backend().upper()}: {needed / 1e9:.2f} GB"]
+  lines = [
+    f"\nMemory on {'each' if job.mesh else 'the'} {jax.default_backend().upper()}: {needed / 1e9:.2f} GB"
+  ]
   lines += [f"  {value / 1e9:7.2f} GB  {name}" for name, value in parts.items()]
   if available and needed > available:
     lines.append(f"Warning: it has {available / 1e9:.1f} GB. {LESS_MEMORY}")

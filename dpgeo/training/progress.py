@@ -3,8 +3,10 @@
 import math
 import sys
 
+import jax
 from tqdm import tqdm
 
+from dpgeo import processes
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.report import round_up
 
@@ -14,7 +16,8 @@ _EPSILON_MARKS = 50
 
 def say(message: str) -> None:
   """Prints a line without breaking the progress bar."""
-  tqdm.write(message, file=sys.stderr)
+  if not jax.distributed.is_initialized() or processes.is_first():  # It starts JAX.
+    tqdm.write(message, file=sys.stderr)
 
 
 def progress_bar(plan: PrivacyPlan, start: int) -> tqdm:
@@ -26,6 +29,7 @@ def progress_bar(plan: PrivacyPlan, start: int) -> tqdm:
     bar_format=_FORMAT,
     mininterval=0.1 if sys.stderr.isatty() else 10,
     file=sys.stderr,
+    disable=not processes.is_first(),
   )
 
 

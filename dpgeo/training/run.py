@@ -1,5 +1,6 @@
 """One run, from its config to its release."""
 
+import contextlib
 import dataclasses
 import time
 from pathlib import Path
@@ -10,8 +11,10 @@ from ml_collections import ConfigDict
 
 from dpgeo import checks, files
 from dpgeo.evaluation.text_model import TextModel
+from dpgeo.models.pretrained import Pretrained
 from dpgeo.privacy.ledger import spent
 from dpgeo.privacy.report import describe, json_number
+from dpgeo.processes import on_first, to_host
 from dpgeo.training import build, identity
 from dpgeo.training.checkpoints import open_checkpoints
 from dpgeo.training.config import check_config, flatten, to_json
@@ -31,6 +34,8 @@ def train(
 ) -> dict[str, Any]:
   """Runs `config` in `workdir`, resuming an interrupted run, and returns its results.
 
+  After `jax.distributed.initialize`, every process calls it, with one shared `workdir`.
+
   Args:
     config: the settings; see `default_config`.
     workdir: the run's folder. A finished run in it is reported, never overwritten.
@@ -39,37 +44,31 @@ def train(
   began = time.monotonic()
   check_config(config)
   folder = RunFolder(workdir)
-  if folder.finished():
-    return _finished_results(config, folder)
+  if on_first(folder.finished):
+    return on_first(lambda: _finished_results(config, folder))
 
-  split_secret = folder.split_secret()
+  split_secret = on_first(folder.split_secret)
   job = Job.prepare(config, data_dir, split_secret)
-  pretrained = build.model(job.config)
+  pretrained = build.model(job.config, job.mesh)
   state, base = initial_state(pretrained.model, job.recipe(job.rate))
   notes = identity.identify(job, pretrained.folder)
+  identity.check_shared(notes)
   notes["history"] = []
 
-  with (
-    folder.claimed(),
-    open_checkpoints(folder.checkpoints) as checkpoints,
-  ):
+  with contextlib.ExitStack() as stack:
+    on_first(lambda: stack.enter_context(folder.claimed()))
+    folder.check_shared()
+    checkpoints = stack.enter_context(open_checkpoints(folder.checkpoints))
     microbatches = job.microbatches(state, base)
     say(f"Microbatches: {'; '.join(map(str, microbatches))}.")
     loop = Loop(job, microbatches, base, folder, checkpoints, notes, began)
     state = loop.run(_begin(loop, state, config, split_secret))
 
-    if not folder.release.exists():
-      model = base.merge(state.params, state.lora_start)
-      trained = dataclasses.replace(pretrained, model=model)
-      with folder.releasing() as release:
-        write_release(
-          TextModel(trained, job.outline.vocabulary, job.template),
-          job.report(state.optimizer),
-          release,
-        )
+    if not on_first(folder.release.exists):
+      _release(loop, state, pretrained)
     results = _results(job, state, notes["history"])
-    draw_curves(folder.curves, notes["history"], results["guarantee"])
-    files.write_json(folder.results, results)
+    on_first(lambda: draw_curves(folder.curves, notes["history"], results["guarantee"]))
+    on_first(lambda: files.write_json(folder.results, results))
   return results
 
 
@@ -77,19 +76,36 @@ def _begin(
   loop: Loop, state: RunState, config: ConfigDict, split_secret: int
 ) -> RunState:
   """The newest checkpoint's state, or else `state`, once its secrets are stored."""
+  folder = loop.folder
   if stored := loop.checkpoints.notes():
-    identity.check_resumable(stored, loop.notes, loop.folder.root)
+    identity.check_resumable(stored, loop.notes, folder.root)
     state = loop.checkpoints.restore(state)
     loop.notes["history"] = stored["history"]
     say(f"Resuming after step {spent(state.optimizer).steps}.")
   else:
-    loop.folder.check_no_outputs()
-    files.write_json(loop.folder.split, {"secret": str(split_secret)})
+    on_first(folder.check_no_outputs)
+    on_first(lambda: files.write_json(folder.split, {"secret": str(split_secret)}))
     loop.evaluate(state)
     loop.save(state)
-  files.write_json(loop.folder.config, to_json(config))
-  loop.folder.write_metrics(loop.notes["history"])
+  on_first(lambda: files.write_json(folder.config, to_json(config)))
+  on_first(lambda: folder.write_metrics(loop.notes["history"]))
   return state
+
+
+def _release(loop: Loop, state: RunState, pretrained: Pretrained) -> None:
+  job, trained = loop.job, (state.params, state.lora_start)
+  report = job.report(state.optimizer)
+  if job.mesh:
+    trained = jax.tree.map(to_host, trained)
+
+  def write() -> None:
+    whole = dataclasses.replace(pretrained, model=loop.base.merge(*trained))
+    with loop.folder.releasing() as release:
+      write_release(
+        TextModel(whole, job.outline.vocabulary, job.template), report, release
+      )
+
+  on_first(write)
 
 
 def _results(
@@ -107,6 +123,7 @@ def _results(
     "delta": cost.delta,
     "guarantee": describe(cost.plan, cost.steps, job.unit),
     "device": jax.devices()[0].device_kind,
+    "devices": job.mesh.size if job.mesh else 1,
   }
   if "eval_nll" in history[0]:
     results["eval_nll_before"] = history[0]["eval_nll"]

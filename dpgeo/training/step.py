@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
 from dpgeo.data.buckets import first_fit
@@ -16,6 +17,7 @@ from dpgeo.data.tokens import Tokens
 from dpgeo.evaluation.nll import example_loss
 from dpgeo.gradients.groups import mean_loss
 from dpgeo.gradients.microbatches import Diagnostics, clipped_sum
+from dpgeo.models import sharding
 from dpgeo.models.config import DecoderConfig
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import LoRAStart
@@ -61,19 +63,43 @@ def initial_state(
   graph, params, *others = nnx.split(model, trained, LoRAStart, ...)
   lora_start, weights = others
   params = _stack(params) if adapted else params
-  secret = jnp.asarray(randomness.os_secret())
-  return RunState(params, lora_start, tx.init(params), secret), Base(graph, weights)
+  secret = jnp.asarray(randomness.shared_secret())
+  state = RunState(params, lora_start, tx.init(params), secret)
+  return sharding.place(state, model.mesh), Base(graph, weights)
+
+
+def outline_state(
+  model: Callable[[], Decoder], tx: optax.GradientTransformation, mesh: Mesh | None
+) -> tuple[RunState, Base]:
+  """The shapes, types and shardings of `initial_state`, with nothing allocated."""
+
+  def start() -> tuple[RunState, Base]:
+    (made := model()).use_mesh(mesh)
+    return initial_state(made, tx)
+
+  return sharding.place(jax.eval_shape(start), mesh)
 
 
 def footprint(
-  model: DecoderConfig, state: RunState, base: Base, *, people: bool = False
+  model: DecoderConfig,
+  state: RunState,
+  base: Base,
+  mesh: Mesh | None = None,
+  *,
+  people: bool = False,
 ) -> Footprint:
-  """What a step from this state will need."""
+  """What a step from this state will need on each device."""
+  adapters, gathered = _are_adapters(state.params), 0
+  if mesh and mesh.shape["fsdp"] > 1:  # The largest table, twice, and two blocks.
+    weights = jax.tree.leaves((state.params, base))
+    gathered = 2 * max(x.size * x.dtype.itemsize for x in weights)
+    gathered += 2 * count_bytes(weights) * mesh.shape["fsdp"] // model.layers
+  whole = 4 * sum(x.size for x in jax.tree.leaves(state.params))
   return Footprint(
     model=model,
-    resident=count_bytes((state, base)),
-    trained=count_bytes(state.params),
-    adapters=_are_adapters(state.params),
+    resident=count_bytes((state, base)) + gathered,
+    trained=whole if adapters or people else count_bytes(state.params),
+    adapters=adapters,
     people=people,
   )
 
@@ -102,6 +128,7 @@ def _unstack(stacked: Tree) -> nnx.State:
 def make_step(
   recipe: Callable[[Any], optax.GradientTransformationExtraArgs],
   microbatches: tuple[Microbatch, ...],
+  mesh: Mesh | None = None,
 ) -> Step:
   """One lot's step. It reuses the memory of the state that it is given.
 
@@ -113,26 +140,37 @@ def make_step(
   buckets = [microbatch.bucket for microbatch in microbatches]
 
   def gradient(microbatch: Microbatch, params: Tree) -> Callable[..., Any]:
+    replicas: Any = ()
+    shards: Any = ()
+    if mesh:  # Adapters are gathered once, before the first microbatch.
+      replicas, shards = (
+        (("data", "fsdp"), ()) if _are_adapters(params) else ("data", "fsdp")
+      )
     return clipped_sum(
       functools.partial(unit_loss, microbatch=microbatch),
       microbatch_size=microbatch.size,
       # Adapters are always written out, and looking for outer products takes a while.
       strategy="dense" if _are_adapters(params) else "auto",
       diagnostics=True,
+      replica_axes=replicas,
+      shard_axes=shards,
     )
 
-  @functools.partial(jax.jit, donate_argnums=0)
-  def step(
+  def advance(
     state: RunState, base: Base, batch: Tokens, mask: Bool[Array, " rows"], rate: Array
   ) -> tuple[RunState, Diagnostics]:
+    batch, mask, lora_start = sharding.replicated((batch, mask, state.lora_start), mesh)
+    params = state.params
+    if _are_adapters(params):
+      params = sharding.replicated(params, mesh)
     counts = _extent(batch.is_target), batch.is_target.sum(axis=-1)
     own = first_fit(buckets, *(n.reshape(len(mask), -1).max(axis=1) for n in counts))
     parts = [
-      gradient(microbatch, state.params)(
-        state.params,
+      gradient(microbatch, params)(
+        params,
         state.optimizer,
         batch.cut(microbatch.bucket.length),
-        state.lora_start,
+        lora_start,
         base,
         mask=mask & (own == i),
         # A fixed key will do: clipped_sum mixes in the secret, the step and the row.
@@ -141,9 +179,18 @@ def make_step(
       for i, microbatch in enumerate(microbatches)
     ]
     summed, diagnostics = functools.reduce(optax.tree.add, parts)
+    summed = sharding.place(summed, mesh)  # Each device then draws only its own noise.
     updates, optimizer = recipe(rate).update(summed, state.optimizer, state.params)
     params = optax.apply_updates(state.params, updates)
-    return state._replace(params=params, optimizer=optimizer), diagnostics
+    state = state._replace(params=params, optimizer=optimizer)
+    return sharding.place(state, mesh), sharding.replicated(diagnostics, mesh)
+
+  @functools.partial(jax.jit, donate_argnums=0)
+  def step(*arguments: Any) -> tuple[RunState, Diagnostics]:
+    if mesh is None:
+      return advance(*arguments)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+      return advance(*arguments)
 
   return step
 

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dpgeo import checks, files
+from jax.sharding import Mesh
+
+from dpgeo import checks, files, processes
 from dpgeo.data.benchmarks import BENCHMARKS
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.privacy.report import json_number
@@ -28,20 +30,23 @@ def stored_scores(run: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any]
 
 
 def score_run(
-  run: RunFolder, settings: Mapping[str, Any], data_dir: str | Path | None
+  run: RunFolder,
+  settings: Mapping[str, Any],
+  data_dir: str | Path | None,
+  mesh: Mesh | None = None,
 ) -> dict[str, Any]:
   """Each score's `value` and `protocol`, computed unless they are stored.
 
   Scores made under other settings stay in the file.
   """
-  if (stored := stored_scores(run, settings)) is not None:
+  if (stored := processes.on_first(lambda: stored_scores(run, settings))) is not None:
     return stored
   # The metrics' libraries take seconds to load.
   from dpgeo.evaluation.scoring import Scorer
 
   config = run.stored_config()
   say(f"Scoring {run.root} on the test split.")
-  model = TextModel.load(run.release, config["model"]["dtype"], None, ())
+  model = TextModel.load(run.release, config["model"]["dtype"], None, (), mesh)
   scorer = Scorer(
     model, config["data"]["task"], config["data"]["max_length"], **settings
   )
@@ -50,15 +55,19 @@ def score_run(
     for name, (value, protocol) in scorer.scores(data_dir).items()
   }
   lines = [json.dumps(text, ensure_ascii=False) + "\n" for text in scorer.written]
+  test = {"settings": _protocol(settings), "scores": scores}
+  processes.on_first(lambda: _store(run, test, lines))
+  return scores
+
+
+def _store(run: RunFolder, test: dict[str, Any], lines: list[str]) -> None:
   earlier = _tests(run)
-  test: dict[str, Any] = {"settings": _protocol(settings), "scores": scores}
   if lines:
     test["texts"] = f"test_texts.{len(earlier) + 1}.jsonl"
     files.write_whole(run.root / test["texts"], "".join(lines))
   files.write_json(
     run.scores, {"format_version": FORMAT_VERSION, "tests": [*earlier, test]}
   )
-  return scores
 
 
 def _tests(run: RunFolder) -> list[dict[str, Any]]:

@@ -103,7 +103,9 @@ def set_pairs(tree: Tree, pairs: list[Pair]) -> Tree:
   return jax.tree.unflatten(structure, leaves)
 
 
-def map_adapters(fn: Callable[..., Tree], *arguments: list[Tree]) -> list[Tree]:
+def map_adapters(
+  fn: Callable[..., Tree], *arguments: list[Tree], spread: bool = True
+) -> list[Tree]:
   """Calls `fn` on each adapter's arguments, in one batched call for each shape."""
   stacks = [jax.tree.leaves(first)[0].shape[:-2] for first in arguments[0]]
-  return map_by_shape(fn, list(zip(*arguments, strict=True)), stacks)
+  return map_by_shape(fn, list(zip(*arguments, strict=True)), stacks, spread=spread)

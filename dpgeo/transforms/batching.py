@@ -7,12 +7,17 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
 from dpgeo.trees import Tree
 
 
 def map_by_shape(
-  fn: Callable[..., Tree], items: Sequence[tuple], stacks: Sequence[tuple[int, ...]]
+  fn: Callable[..., Tree],
+  items: Sequence[tuple],
+  stacks: Sequence[tuple[int, ...]],
+  *,
+  spread: bool = True,
 ) -> list[Tree]:
   """`[fn(*item) for item in items]`, where `fn` is written for unstacked arrays.
 
@@ -21,6 +26,7 @@ def map_by_shape(
     items: the arguments of each call.
     stacks: for each item, the leading axes of stacked layers that all its arrays have.
       Its results get the same.
+    spread: under `jax.set_mesh`, gives each device its share of the matrices.
   """
   groups, flat = collections.defaultdict(list), []
   for i, (item, stack) in enumerate(zip(items, stacks, strict=True)):
@@ -30,12 +36,37 @@ def map_by_shape(
   results: list[Tree] = [None] * len(items)
   for members in groups.values():
     joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), *(flat[i] for i in members))
-    leaves, structure = jax.tree.flatten(jax.vmap(fn)(*joined))
+    leaves, structure = jax.tree.flatten((_spread if spread else jax.vmap)(fn)(*joined))
     sizes = [math.prod(stacks[i]) for i in members]
     parts = [jnp.split(x, np.cumsum(sizes)[:-1]) for x in leaves]
     for i, size, *own in zip(members, sizes, *parts, strict=True):
       results[i] = _restack(jax.tree.unflatten(structure, own), (size,), stacks[i])
   return results
+
+
+def _spread(fn: Callable[..., Tree]) -> Callable[..., Tree]:
+  """`vmap(fn)`, with whole matrices on each device of the mesh's Auto axes."""
+  mesh = jax.sharding.get_abstract_mesh()
+  devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+  if devices == 1 or mesh.manual_axes:
+    return jax.vmap(fn)
+  spec = P(mesh.auto_axes)
+  shares = jax.shard_map(
+    jax.vmap(fn),
+    in_specs=spec,
+    out_specs=spec,
+    axis_names={*mesh.auto_axes},
+    check_vma=False,
+  )
+
+  def filled(x: jax.Array) -> jax.Array:  # Zeros would be singular, and slow.
+    return jnp.pad(x, [(0, -len(x) % devices)] + [(0, 0)] * (x.ndim - 1), "edge")
+
+  def mapped(*stacks: Tree) -> Tree:
+    count = len(jax.tree.leaves(stacks)[0])
+    return jax.tree.map(lambda x: x[:count], shares(*jax.tree.map(filled, stacks)))
+
+  return mapped
 
 
 def _restack(tree: Tree, old: tuple[int, ...], new: tuple[int, ...]) -> Tree:

@@ -6,6 +6,7 @@ Each link finds that point anew; within one jitted step XLA computes it once. Le
 that are not LoRA factors pass through.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,9 +32,11 @@ def tangent_coordinates(params: Tree) -> Callable[[Tree], Tree]:
   The mechanism clips and noises these as ordinary arrays, so the guarantee does not
   depend on how accurately they are computed.
   """
-  frames = map_adapters(fixed_rank.frame, get_pairs(params))
+  # Each device needs every frame, for examples of its own.
+  everywhere = functools.partial(map_adapters, spread=False)
+  frames = everywhere(fixed_rank.frame, get_pairs(params))
   return lambda grads: set_pairs(
-    grads, map_adapters(fixed_rank.coordinates, frames, get_pairs(grads))
+    grads, everywhere(fixed_rank.coordinates, frames, get_pairs(grads))
   )
 
 

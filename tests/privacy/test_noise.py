@@ -134,12 +134,11 @@ def test_each_member_of_a_vmapped_ensemble_gets_its_own_secret():
   assert len(np.unique(find_mechanism(states)[1].secret)) == 8
 
 
-def test_processes_that_would_each_draw_a_secret_are_refused(monkeypatch):
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+def test_processes_that_would_each_draw_a_secret_are_refused(transform, monkeypatch):
   monkeypatch.setattr(jax, "process_count", lambda: 2)
   with pytest.raises(dpgeo.UsageError, match="2 processes"):
-    dpgeo.privatize(make_plan(1.0), clip_norm=1)
-  with pytest.raises(dpgeo.UsageError, match="2 processes"):
-    dpgeo.poisson_lots(make_plan(1.0), np.zeros(1000))
+    transform(dpgeo.privatize(make_plan(1.0), clip_norm=1).init)(jnp.zeros((2, 3)))
 
 
 def test_hyperparameters_injected_as_bfloat16_are_refused():
