@@ -103,7 +103,7 @@ def require(values: flags.FlagValues, required: list[str]) -> None:
 
 def output_folder(name: str) -> Path:
   """Creates --output, so that one that cannot be written fails before any work."""
-  output = Path(name).expanduser()
+  output = Path(os.path.expanduser(name))  # noqa: PTH111 (It never raises.)
   with writing(output):
     output.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=output).close()

@@ -24,6 +24,8 @@ def events(cache_home, **settings):
 
 
 def test_a_second_process_does_not_compile(tmp_path):
+  (tmp_path / "dpgeo" / "compiled").mkdir(parents=True)
+  (tmp_path / "dpgeo" / "compiled" / "torn-cache").write_bytes(b"from a full disk")
   assert "cache_hits" not in events(tmp_path)
   assert "cache_hits" in events(tmp_path)
   assert (tmp_path / "dpgeo" / "compiled").stat().st_mode & 0o777 == 0o700

@@ -1,5 +1,6 @@
 """A traced function as one flat list of equations, any of whose values can be read."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -70,6 +71,11 @@ def _recomputation(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
   body = core.ClosedJaxpr(eqn.params["jaxpr"], [])
 
   def again(*inputs: Array) -> list[Array]:
-    return core.jaxpr_as_fun(body)(*jax.lax.optimization_barrier(inputs))
+    # Under shard_map, one barrier would mark all its operands as varying if any is.
+    kinds: dict[Any, dict[int, Array]] = collections.defaultdict(dict)
+    for i, x in enumerate(inputs):
+      kinds[jax.typeof(x).manual_axis_type.varying][i] = x
+    held = collections.ChainMap(*map(jax.lax.optimization_barrier, kinds.values()))
+    return core.jaxpr_as_fun(body)(*(held[i] for i in range(len(inputs))))
 
   return jax.make_jaxpr(again)(*body.in_avals)

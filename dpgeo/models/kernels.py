@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from dpgeo import checks
 from dpgeo.models.layers import contract, contract_to_float32, soft_cap
 
 # From about this many tokens, a layer's scores outweigh its other activations.
-_FUSED_FROM = 512
+_FUSED_FROM = 500
 
 _Queries = Float[Array, "T heads d"]
 _Keys = Float[Array, "kv_heads S d"]
@@ -79,21 +79,27 @@ def _fused_works(
   rng = np.random.default_rng(0)
   shapes = queries, keys, keys, queries
   inputs = [rng.normal(size=(2, *shape)).astype(jnp.bfloat16) for shape in shapes]
+  inputs[3][:, :, 1:] = 0  # Only the first head is compared: all might not fit.
+
+  def first_head(q: Any, k: Any, v: Any, mixed: Any) -> tuple[np.ndarray, ...]:
+    return q[1:, :, :1], k[1:, :1], v[1:, :1], mixed[1:, :, :1]
 
   def plain(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
     return written_out(q, k, v, jnp.arange(len(q)), scoring)
 
-  def run(kernel: Callable[..., Array]) -> list[np.ndarray]:
+  def run(kernel: Callable[..., Array], *inputs: np.ndarray) -> list[np.ndarray]:
     def both_ways(q: Array, k: Array, v: Array, back: Array) -> tuple[Array, ...]:
       mixed, pull = jax.vjp(functools.partial(kernel, scoring=scoring), q, k, v)
-      return mixed, *pull(back)
+      return *pull(back), mixed
 
     # Compiled ahead of time, it runs even while the model is being traced.
     compiled = jax.jit(jax.vmap(both_ways)).lower(*inputs).compile()
     return [np.asarray(x, np.float32) for x in compiled(*inputs)]
 
   try:
-    pairs = zip(run(fused), run(plain), strict=True)
+    pairs = zip(
+      first_head(*run(fused, *inputs)), run(plain, *first_head(*inputs)), strict=True
+    )
   except (NotImplementedError, RuntimeError, ValueError) as error:
     fault = str(error).partition("\n")[0]
   else:

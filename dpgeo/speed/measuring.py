@@ -75,6 +75,7 @@ def medians(
 def compiled(fn: Any, *arguments: Any) -> tuple[Callable[..., Any], float]:
   """A jitted function's executable, and the seconds spent tracing and compiling it."""
   jax.config.update("jax_enable_compilation_cache", False)
+  jax.clear_caches()
   start = time.perf_counter()
   return fn.lower(*arguments).compile(), time.perf_counter() - start
 

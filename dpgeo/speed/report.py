@@ -54,10 +54,15 @@ def section(name: str, workload: Workload, rows: list[dict[str, Any]]) -> str:
   failed = [row for row in rows if "not measured" in row]
   rows = [row for row in rows if row not in failed]
   ranks = ", ".join(map(str, workload.ranks))
+  work = f"{workload.lot_size} × {workload.tokens} tokens"
+  if name in ("run", "scaling"):
+    work = (
+      f"lots of {workload.lot_size} from {workload.records:,} records of about "
+      f"{0.55 * workload.tokens:.0f} tokens, 45% of them targets"
+    )
   lines = [
     f"## {name}\n",
-    f"{workload.model}, {f'rank {ranks}' if ranks else 'all weights'}, "
-    f"{workload.lot_size} × {workload.tokens} tokens.\n",
+    f"{workload.model}, {f'rank {ranks}' if ranks else 'all weights'}, {work}.\n",
   ]
   if rows:
     cells = [list(rows[0]), ["---"] * len(rows[0])]

@@ -15,6 +15,7 @@ import transformers
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 from transformers.pytorch_utils import Conv1D
 
+from dpgeo.models.layers import padded
 from dpgeo.speed import measuring
 from dpgeo.speed.workloads import CLIP_NORM, Workload
 
@@ -128,10 +129,11 @@ def measure(route: str, workload: Workload, size: int, backend: str) -> dict[str
   if backend != "cpu" and not on_gpu:
     raise measuring.Failed(f"this PyTorch cannot use the {backend.upper()}")
   before, rank = measuring.host_bytes("VmRSS"), max(workload.ranks, default=0)
+  rows = padded(workload.architecture().vocab_size)  # As in the JAX routes.
   transformers.logging.set_verbosity_error()
   with torch.device("cuda" if on_gpu else "cpu"):
     model = transformers.AutoModelForCausalLM.from_config(
-      transformers.AutoConfig.for_model(**workload.config()),
+      transformers.AutoConfig.for_model(**workload.config() | {"vocab_size": rows}),
       dtype=torch.bfloat16 if on_gpu and rank else torch.float32,
     )
   run = prepare(route, suited(model, route, rank), workload.ids(), size)

@@ -13,6 +13,11 @@ from dpgeo.models.pretrained import family_of
 
 CLIP_NORM = 0.1
 
+# GPT-2's own activation, under the name for which PyTorch has a single kernel.
+_GPT2: dict[str, Any] = {
+  "model_type": "gpt2",
+  "activation_function": "gelu_pytorch_tanh",
+}
 # Each is a config.json, from which both dpgeo and transformers build the model.
 SHAPES: dict[str, dict[str, Any]] = {
   "tiny": {
@@ -22,8 +27,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "n_head": 2,
     "n_layer": 1,
   },
-  "distilgpt2": {"model_type": "gpt2", "n_layer": 6},
-  "gpt2": {"model_type": "gpt2"},
+  "distilgpt2": _GPT2 | {"n_layer": 6},
+  "gpt2": _GPT2,
   "gemma-3-4b": {
     "model_type": "gemma3_text",
     "hidden_size": 2560,

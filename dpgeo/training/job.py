@@ -111,16 +111,19 @@ class Job:
     self, state: RunState, base: Base
   ) -> tuple[microbatching.Microbatch, ...]:
     """How each of the buckets is differentiated."""
+    return tuple(self.microbatch(bucket, state, base) for bucket in self.buckets())
+
+  def microbatch(
+    self, bucket: Bucket, state: RunState, base: Base
+  ) -> microbatching.Microbatch:
+    """How a bucket is differentiated, whether or not a unit falls into it."""
     model, settings = self.outline.pretrained.model.config, self.config.train
-    return tuple(
-      microbatching.choose(
-        bucket,
-        footprint(model, state, base, people=self.unit == "person"),
-        lot_size=self.plan.lot_size,
-        size=settings.microbatch_size,
-        remat=settings.remat,
-      )
-      for bucket in self.buckets()
+    return microbatching.choose(
+      bucket,
+      footprint(model, state, base, people=self.unit == "person"),
+      lot_size=self.plan.lot_size,
+      size=settings.microbatch_size,
+      remat=settings.remat,
     )
 
   def batch(

@@ -1,5 +1,6 @@
 """Takes a run from where it stands to the end of its plan."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from dpgeo import checks, files
+from dpgeo.data.buckets import Bucket
 from dpgeo.evaluation.nll import held_out_nll
 from dpgeo.gradients.microbatches import Diagnostics
 from dpgeo.privacy.ledger import spent
@@ -47,10 +49,11 @@ class Loop:
   notes: dict[str, Any]
   began: float
 
-  def run(self, state: RunState) -> RunState:
-    """Takes the remaining steps of the plan that the state itself holds."""
+  @contextlib.contextmanager
+  def within_memory(self) -> Iterator[None]:
+    """Says what to do if the device runs out."""
     try:
-      return self._run(state)
+      yield
     except jax.errors.JaxRuntimeError as error:
       if "RESOURCE_EXHAUSTED" not in str(error):
         raise
@@ -59,7 +62,8 @@ class Loop:
         f"{LESS_MEMORY} With other train settings, the run resumes from its checkpoint."
       ) from error
 
-  def _run(self, state: RunState) -> RunState:
+  def run(self, state: RunState) -> RunState:
+    """Takes the remaining steps of the plan that the state itself holds."""
     cost, settings = spent(state.optimizer), self.job.config.train
     plan, start = cost.plan, cost.steps
     key = jax.random.wrap_key_data(state.sampling_secret, impl="threefry2x32")
@@ -114,7 +118,10 @@ class Loop:
     row = {"step": cost.steps, "epsilon": json_number(cost.epsilon)}
     if self.job.held_out is not None:
       model = self.base.merge(state.params, state.lora_start)
-      nll = held_out_nll(model, self.job.held_out, self.microbatches[-1].size)
+      # The size shows in the NLL's rounding, so the training records must not set it.
+      longest = Bucket(*[self.job.held_out.max_length] * 2)
+      size = self.job.microbatch(longest, state, self.base).size
+      nll = held_out_nll(model, self.job.held_out, size)
       if not math.isfinite(nll):
         raise _diverged(cost.steps)
       row["eval_nll"] = nll

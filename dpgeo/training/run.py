@@ -56,7 +56,8 @@ def train(
     microbatches = job.microbatches(state, base)
     say(f"Microbatches: {'; '.join(map(str, microbatches))}.")
     loop = Loop(job, microbatches, base, folder, checkpoints, notes, began)
-    state = loop.run(_begin(loop, state, config, split_secret))
+    with loop.within_memory():
+      state = loop.run(_begin(loop, state, config, split_secret))
 
     if not folder.release.exists():
       model = base.merge(state.params, state.lora_start)

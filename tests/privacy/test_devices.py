@@ -94,6 +94,18 @@ def test_gradients_that_shard_map_mixed_before_clipping_are_refused(axis_name):
     under_shard_map(sgd(1.0, axis_name), vmapped)
 
 
+def test_remat_with_a_frozen_weight_under_shard_map():
+  def rematerialised(params, state, batch, mask):
+    layer = jax.checkpoint(lambda x, w, frozen: jnp.sin(x @ w @ frozen))
+    return dpgeo.clipped_sum(
+      lambda p, ids, frozen: layer(p["embedding"][ids], p["kernel"], frozen).sum(),
+      strategy="one_pass",
+    )(params, state, batch, jnp.eye(8), mask=mask)
+
+  found = under_shard_map(sgd(0.1, "d"), rematerialised)
+  assert_close(found, under_jit(sgd(0.1, None), vmapped), 1e-4)
+
+
 def test_a_sum_across_devices_is_taken_once():
   def psummed(*arguments):
     return jax.lax.psum(summed(*arguments), "d")

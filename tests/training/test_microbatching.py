@@ -12,6 +12,7 @@ from dpgeo.data.tokens import Tokens
 from dpgeo.training import loop, microbatching
 from dpgeo.training.microbatching import Microbatch, choose, count_bytes
 from dpgeo.training.step import footprint, initial_state, make_step
+from tests.data.files import write_lines
 from tests.helpers import make_plan
 from tests.training.runs import read_json, tiny_config
 
@@ -92,3 +93,22 @@ def test_a_run_out_of_memory_says_so_and_resumes(tiny_gpt2, tmp_path, monkeypatc
   config.train.remat, config.train.microbatch_size = True, 2
   assert training.train(config, tmp_path)["steps"] == 6
   assert read_json(tmp_path / "private" / "timing.json")["later_steps"] == 5
+
+
+def test_no_training_record_sets_the_held_out_batch(tiny_gpt2, tmp_path, monkeypatch):
+  def first_evaluation(model, corpus, size):
+    raise LookupError(size)
+
+  def size(words):
+    records = [{"prompt": "a", "completion": "a " * n} for n in [1] * 99 + [words]]
+    files = {
+      "data.train": str(write_lines(tmp_path / "train.jsonl", records)),
+      "data.eval": str(write_lines(tmp_path / "eval.jsonl", records[:9])),
+    }
+    more = {"data.task": "", "data.max_length": 128, "privacy.lot_size": 64}
+    with pytest.raises(LookupError) as caught:
+      training.train(tiny_config(tiny_gpt2, **files, **more), tmp_path / str(words))
+    return caught.value.args[0]
+
+  monkeypatch.setattr(loop, "held_out_nll", first_evaluation)
+  assert size(1) == size(110) == 4
