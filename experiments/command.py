@@ -22,8 +22,8 @@ Flag = tuple[Any, str, Any, str]
 
 _LOST = r"Gloo|NCCL.*remote|UNAVAILABLE|DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice"
 _LOST_ADVICE = (
-  "Another process of this job has stopped or cannot be reached; its own output may say "
-  "why. Start all of them again with the same command, and the run resumes."
+  "Another process of this job has stopped or cannot be reached; its own output may "
+  "say why. Start all of them again with the same command, and the run resumes."
 )
 
 
@@ -130,7 +130,7 @@ def require(values: flags.FlagValues, required: list[str]) -> None:
 
 def output_folder(name: str) -> Path:
   """Creates --output, so that one that cannot be written fails before any work."""
-  output = Path(name).expanduser()
+  output = Path(os.path.expanduser(name))  # noqa: PTH111 (It never raises.)
   with writing(output):
     output.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=output).close()

@@ -49,5 +49,5 @@ def join(values: flags.FlagValues) -> None:
   except (RuntimeError, ValueError) as error:
     raise UsageError(
       f"The processes did not join ({str(error).splitlines()[0]}). Start all of them, "
-      "each with the same --coordinator=HOST:PORT and --processes, and its own --process."
+      "each with the same --coordinator=HOST:PORT and --processes."
     ) from error

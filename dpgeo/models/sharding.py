@@ -48,9 +48,9 @@ def make_mesh(
   count = math.prod(shape)
   if count > len(devices) or (count < len(devices) and not alone):
     raise checks.UsageError(
-      f"mesh.data × mesh.fsdp × mesh.tensor is {data} × {fsdp} × {tensor} = {count}, but "
-      f"JAX has {len(devices)} {devices[0].platform.upper()} device(s). Choose sizes "
-      f"whose product is {len(devices)}."
+      f"mesh.data × mesh.fsdp × mesh.tensor is {data} × {fsdp} × {tensor} = {count}, "
+      f"but JAX has {len(devices)} {devices[0].platform.upper()} device(s). Choose "
+      f"sizes whose product is {len(devices)}."
     )
   if count == 1:
     return None

@@ -89,8 +89,8 @@ class RunFolder:
     processes.on_first(mark.unlink)
     if not shared:
       raise checks.UsageError(
-        f"The processes do not all see the same {self.root}. Give a --workdir on a file "
-        "system that every host has mounted."
+        f"The processes do not all see the same {self.root}. Give a --workdir on a "
+        "file system that every host has mounted."
       )
 
   @contextlib.contextmanager

@@ -50,7 +50,7 @@ def check_shared(current: dict[str, Any]) -> None:
   for name, value in parts.items():
     if not processes.agree(value):
       raise checks.UsageError(
-        f"The processes differ in {name}. Give each the same command and the same files."
+        f"The processes differ in {name}. Give each the same command and files."
       )
 
 

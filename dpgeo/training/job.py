@@ -116,19 +116,22 @@ class Job:
     self, state: RunState, base: Base
   ) -> tuple[microbatching.Microbatch, ...]:
     """How each of the buckets is differentiated."""
+    return tuple(self.microbatch(bucket, state, base) for bucket in self.buckets())
+
+  def microbatch(
+    self, bucket: Bucket, state: RunState, base: Base
+  ) -> microbatching.Microbatch:
+    """How a bucket is differentiated, whether or not a unit falls into it."""
     model, settings = self.outline.pretrained.model.config, self.config.train
     remat = settings.remat
     if remat is None and self.config.mesh.fsdp > 1:
       remat = True  # Or the backward pass would keep every gathered weight.
-    return tuple(
-      microbatching.choose(
-        bucket,
-        footprint(model, state, base, self.mesh, people=self.unit == "person"),
-        lot_size=-(-self.plan.lot_size // sharding.record_shards(self.mesh)),
-        size=settings.microbatch_size,
-        remat=remat,
-      )
-      for bucket in self.buckets()
+    return microbatching.choose(
+      bucket,
+      footprint(model, state, base, self.mesh, people=self.unit == "person"),
+      lot_size=-(-self.plan.lot_size // sharding.record_shards(self.mesh)),
+      size=settings.microbatch_size,
+      remat=remat,
     )
 
   def batch(

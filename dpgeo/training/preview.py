@@ -60,9 +60,8 @@ def _memory(job: Job) -> str:
     f"a microbatch of {longest}": working.temp_size_in_bytes,
   }
   needed, available = sum(parts.values()), capacity()
-  lines = [
-    f"\nMemory on {'each' if job.mesh else 'the'} {jax.default_backend().upper()}: {needed / 1e9:.2f} GB"
-  ]
+  device = f"{'each' if job.mesh else 'the'} {jax.default_backend().upper()}"
+  lines = [f"\nMemory on {device}: {needed / 1e9:.2f} GB"]
   lines += [f"  {value / 1e9:7.2f} GB  {name}" for name, value in parts.items()]
   if available and needed > available:
     lines.append(f"Warning: it has {available / 1e9:.1f} GB. {LESS_MEMORY}")

@@ -62,7 +62,8 @@ def train(
     microbatches = job.microbatches(state, base)
     say(f"Microbatches: {'; '.join(map(str, microbatches))}.")
     loop = Loop(job, microbatches, base, folder, checkpoints, notes, began)
-    state = loop.run(_begin(loop, state, config, split_secret))
+    with loop.within_memory():
+      state = loop.run(_begin(loop, state, config, split_secret))
 
     if not on_first(folder.release.exists):
       _release(loop, state, pretrained)

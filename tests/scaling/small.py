@@ -1,0 +1,65 @@
+"""A small model with grouped heads and a gate, and the trainer's step for it."""
+
+import jax
+import numpy as np
+from flax import nnx
+
+import dpgeo
+from dpgeo import models
+from dpgeo.data.buckets import Bucket
+from dpgeo.data.tokens import Tokens
+from dpgeo.training.microbatching import Microbatch
+from dpgeo.training.step import initial_state, make_step
+from tests.helpers import BASELINES, KEY, OPTIMIZERS, make_plan
+
+ALL = OPTIMIZERS + BASELINES
+WITH_ADAPTERS = ("prism", "dp_adamw", "dp_ffa", "dp_lora_plus", "dp_lora_rite")
+CLIP_NORM, LOT, ROWS, LENGTH = 0.1, 8, 24, 12
+CONFIG = models.DecoderConfig(
+  vocab_size=100,
+  max_length=32,
+  width=16,
+  layers=2,
+  heads=4,
+  kv_heads=2,
+  head_dim=4,
+  mlp_width=40,
+  norm="rms",
+  gated_mlp=True,
+  fused_qkv=False,
+  qkv_bias=False,
+  out_bias=False,
+  mlp_bias=False,
+  rotary=models.Rotary(1e4),
+)
+
+
+def mesh_of(shape):
+  return models.make_mesh(**dict(zip(("data", "fsdp", "tensor"), shape, strict=True)))
+
+
+def model_on(mesh, adapters=False, dtype="float32"):
+  model = models.Decoder(CONFIG, dtype=dtype, rngs=nnx.Rngs(0))
+  model = jax.tree.map(lambda x: 10 * x if x.ndim == 2 else x, model)
+  model.use_mesh(mesh)
+  if adapters:
+    models.add_lora(model, 2, targets="v,down", dropout=0.2, rngs=nnx.Rngs(0))
+  return model
+
+
+def lot(drawn):
+  """That many records of several lengths, scattered among the padding."""
+  rng = np.random.default_rng(drawn)
+  ids, places = rng.integers(0, 100, (ROWS, LENGTH), np.int32), np.arange(LENGTH)
+  is_target = (places >= 2) & (places < rng.integers(4, LENGTH + 1, (ROWS, 1)))
+  return Tokens(ids, is_target), rng.permutation(ROWS) < drawn
+
+
+def trainer(name, mesh, adapters=None, dtype="float32"):
+  """The step, and its first two arguments."""
+  plan = make_plan(0.05, LOT)
+  tx = getattr(dpgeo, name)(0.01, plan, clip_norm=CLIP_NORM, key=KEY)
+  adapters = name in WITH_ADAPTERS if adapters is None else adapters
+  remat = bool(mesh) and mesh.shape["fsdp"] > 1
+  step = make_step(lambda _: tx, (Microbatch(Bucket(LENGTH, LENGTH), 2, remat),), mesh)
+  return step, *initial_state(model_on(mesh, adapters, dtype), tx)
