@@ -30,7 +30,7 @@ CONFIG = models.DecoderConfig(
   qkv_bias=False,
   out_bias=False,
   mlp_bias=False,
-  rotary=models.Rotary(1e4),
+  rotary=models.Rotary(theta=1e4),
 )
 
 
