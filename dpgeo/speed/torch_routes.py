@@ -129,11 +129,12 @@ def measure(route: str, workload: Workload, size: int, backend: str) -> dict[str
   if backend != "cpu" and not on_gpu:
     raise measuring.Failed(f"this PyTorch cannot use the {backend.upper()}")
   before, rank = measuring.host_bytes("VmRSS"), max(workload.ranks, default=0)
-  rows = padded(workload.architecture().vocab_size)  # As in the JAX routes.
+  config = workload.config()
+  config["vocab_size"] = padded(workload.architecture().vocab_size)  # As under JAX.
   transformers.logging.set_verbosity_error()
   with torch.device("cuda" if on_gpu else "cpu"):
     model = transformers.AutoModelForCausalLM.from_config(
-      transformers.AutoConfig.for_model(**workload.config() | {"vocab_size": rows}),
+      transformers.AutoConfig.for_model(**config),
       dtype=torch.bfloat16 if on_gpu and rank else torch.float32,
     )
   run = prepare(route, suited(model, route, rank), workload.ids(), size)

@@ -204,7 +204,7 @@ def test_a_missing_file_is_named(name, tmp_path):
     ("dart/dart-v1.1.1-full-train.json", '[{"text": "a"}]', "line 1: .*DART's own"),
     (
       "dart/dart-v1.1.1-full-train.json",
-      '[{"tripleset": [["a", "b", "c"]], "annotations": [{"text": ""}]}]',
+      json.dumps([{"tripleset": [["a", "b", "c"]], "annotations": [{"text": ""}]}] * 2),
       "holds no records",
     ),
     ("e2e/trainset.csv", "mr,text\na,b\n", "no column 'ref'"),
