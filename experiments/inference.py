@@ -50,7 +50,7 @@ MESH_FLAGS: tuple[Flag, ...] = (
 
 def mesh(values: flags.FlagValues) -> Any:
   """The devices that the flags ask for."""
-  return make_mesh(**{axis: values[f"mesh.{axis}"].value for axis in AXES})
+  return make_mesh(**{axis: getattr(values, f"mesh.{axis}") for axis in AXES})
 
 
 def load(values: flags.FlagValues, dtype: str, mesh: Any = None) -> TextModel:

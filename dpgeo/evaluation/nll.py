@@ -107,7 +107,7 @@ def _chunked_nll(
 
   The head's gradient needs that of all the scores, which is kept in the compute type.
   """
-  head, fixed = jax.lax.stop_gradient((model, x))
+  head, fixed = model.frozen(), jax.lax.stop_gradient(x)
   scores, size = model.scores(x), _rows_at_once(len(x))
 
   def add(i: Int[Array, ""], total: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -135,7 +135,7 @@ def _streamed_nll(
   is_target: Bool[Array, " T"],
 ) -> Float[Array, ""]:
   """`_nll`, a few targets at a time, with a gradient for `x` alone."""
-  head, fixed = jax.lax.stop_gradient((model, x))
+  head, fixed = model.frozen(), jax.lax.stop_gradient(x)
   size = _rows_at_once(len(x))
   order, count = _targets_first(is_target), is_target.sum()
 

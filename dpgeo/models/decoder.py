@@ -195,6 +195,13 @@ class Decoder(nnx.Module):
     # GPT-2's logits sit near −100, where bfloat16 has steps of 0.5.
     return contract_to_float32("td,vd->tv", self.final_norm(x), head, self.dtype)
 
+  def frozen(self) -> "Decoder":
+    """A copy without gradients, for a loop over logits: its head is gathered once."""
+    copy = jax.lax.stop_gradient(self)
+    layer = copy.head or copy.embedding
+    layer.table.set_value(sharding.gathered(layer.table[...], layer.in_use))
+    return copy
+
   def capped(self, scores: Float[Array, "T padded"]) -> Float[Array, "T vocab"]:
     """The logits of `scores`."""
     return soft_cap(scores[:, : self.config.vocab_size], self.config.logit_cap)

@@ -69,8 +69,8 @@ def _any_traced(tree: Tree) -> bool:
 @jax.jit
 def _draw(member: Array) -> Secret:
   shape = jax.ShapeDtypeStruct((2,), jnp.uint32)
-  # Under a mesh, jit cannot return a callback's own result: hence the inversion.
-  return ~io_callback(lambda _: os_secret(), shape, member)
+  # Under a mesh, jit cannot return a callback's own result: hence the inversions.
+  return ~io_callback(lambda _: ~os_secret(), shape, member)
 
 
 def step_key(secret: Secret, step: Array | np.uint32) -> Key[Array, ""]:

@@ -68,7 +68,8 @@ class Loop:
     """Takes the remaining steps of the plan that the state itself holds."""
     cost, settings = spent(state.optimizer), self.job.config.train
     plan, start = cost.plan, cost.steps
-    key = jax.random.wrap_key_data(np.array(state.sampling_secret), impl="threefry2x32")
+    secret = jnp.asarray(np.array(state.sampling_secret))  # This process's own copy.
+    key = jax.random.wrap_key_data(secret, impl="threefry2x32")
     lots = poisson_lots(plan, self.job.members, key=key, start=start)
 
     def due(step: int, every: int) -> bool:

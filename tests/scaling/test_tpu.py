@@ -46,4 +46,4 @@ def test_the_check_can_fail():
   with jax.enable_x64():
     assert faults(for_tpu(jax.jit(lambda x: x.astype("float64")), x))
   calling = jax.jit(lambda x: jax.pure_callback(abs, x, x))
-  assert faults(calling.trace(x).lower(lowering_platforms=["cpu"]).as_text())
+  assert faults(calling.trace(x).lower().as_text())
