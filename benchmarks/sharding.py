@@ -40,8 +40,13 @@ MODELS = {
   "gemma-3-12b": (("gemma3_text", 3840, 15360, 48, 16, 8, 262_144), "prism", 64, 256),
   "llama-3.2-1b": (("llama", 2048, 8192, 16, 32, 8, 128_256), "dp_muon", 1024, 128),
 }
-# The program never runs, so its machine code need not be good.
-QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+OPTIONS = {
+  # The program never runs, so its machine code need not be good.
+  "xla_backend_optimization_level": 0,
+  "xla_cpu_use_fusion_emitters": False,
+  # As on an accelerator, the order of operations then minds the memory.
+  "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
 COLUMNS = "weights", "optimizer", "all memory", "per microbatch", "per lot", "per step"
 
 
@@ -67,7 +72,7 @@ def measure(config: ConfigDict, shape: list[int]) -> list[float]:
   ids, is_target, mask = lot_shapes
   step: Any = make_step(recipe, (microbatch,), mesh)
   lowered = step.lower(state, base, Tokens(ids, is_target), mask, 1e-3)
-  compiled = lowered.compile(QUICKLY)
+  compiled = lowered.compile(OPTIONS)
 
   memory, sent = compiled.memory_analysis(), collectives(compiled.as_text())
   often = sum(c.bytes for c in sent if c.in_microbatch)

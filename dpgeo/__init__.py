@@ -10,6 +10,7 @@ from dpgeo.privacy.ledger import Spent, spent
 from dpgeo.privacy.mechanism import privatize
 from dpgeo.privacy.noise import add_noise, noise_stddev
 from dpgeo.privacy.plan import PrivacyPlan
+from dpgeo.privacy.randomness import shared_key
 from dpgeo.privacy.report import privacy_report
 from dpgeo.privacy.rule import PerMatrix
 from dpgeo.privacy.sampler import poisson_lots
@@ -72,6 +73,7 @@ __all__ = [
   "scale_by_rank_adam",
   "scale_by_rite",
   "scale_to_adam_rms",
+  "shared_key",
   "spectral_start",
   "spent",
   "tangent_coordinates",

@@ -1,9 +1,11 @@
-"""Writes files so that a crash leaves the old one or the new one, never a part."""
+"""dpgeo's own files. A crash leaves the old one or the new one, never a part."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
+
+from dpgeo import checks
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
@@ -20,3 +22,48 @@ def write_json(path: Path, value: Any) -> None:
   """Writes strict JSON, which has no NaN or infinity."""
   text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False)
   write_whole(path, text + "\n")
+
+
+def publish(partial: Path, final: Path) -> None:
+  """Renames a folder, once all that is in it would outlast a power cut."""
+  for path in [*partial.rglob("*"), partial]:
+    _sync(path)
+  partial.rename(final)
+  _sync(final.parent)
+
+
+def _sync(path: Path) -> None:
+  if os.name == "posix":
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+      os.fsync(descriptor)
+    finally:
+      os.close(descriptor)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+  """A file that a run or a sweep wrote."""
+  try:
+    if isinstance(stored := json.loads(path.read_bytes()), dict):
+      return stored
+    cause = "it is not a JSON object"
+  except (OSError, ValueError, RecursionError) as error:
+    cause = getattr(error, "strerror", None) or "it is not JSON"
+  raise checks.UsageError(
+    f"{path} cannot be read: {cause}. Restore it, or move {path.parent} away to start "
+    "that again."
+  )
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+  """`read_json`, for a file whose `format_version` is at most `newest`."""
+  version = (stored := read_json(path)).get("format_version")
+  if type(version) is not int or version < 1:
+    raise checks.UsageError(
+      f"{path} has no valid format_version. Use the file that dpgeo wrote."
+    )
+  if version > newest:
+    raise checks.UsageError(
+      f"{path} has format {version}, from a newer dpgeo. Upgrade dpgeo to open it."
+    )
+  return stored

@@ -19,26 +19,44 @@ def is_first() -> bool:
 
 
 def on_first(fn: Callable[[], _T]) -> _T:
-  """Runs `fn` in the first process, and gives all its result, or its `UsageError`.
+  """Runs `fn` in the first process, and gives all its result, or its error.
 
   The result travels as JSON. `fn` must not compute on arrays that span processes.
   """
   if jax.process_count() == 1:
     return fn()
   multihost_utils.sync_global_devices("on_first")  # The others may still be reading.
-  outcome: dict[str, Any] = {}
   try:
-    outcome["result"] = fn() if is_first() else None
-  except checks.UsageError as error:
-    outcome["error"] = str(error)
-  text = json.dumps(outcome).encode()
-  size = int(multihost_utils.broadcast_one_to_all(np.int32(len(text))))
-  size = max(256, 1 << size.bit_length())  # Each size is compiled.
-  words = np.frombuffer(text.ljust(size)[:size], np.uint32)
-  outcome = json.loads(multihost_utils.broadcast_one_to_all(words).tobytes())
+    result = fn() if is_first() else None
+  except Exception as error:  # Or the others would wait for ever.
+    told = isinstance(error, checks.UsageError)
+    _broadcast({"error": str(error) if told else f"Process 0 failed with {error!r}."})
+    raise
+  outcome = _broadcast({"result": result})
   if "error" in outcome:
     raise checks.UsageError(outcome["error"])
   return outcome["result"]
+
+
+def _broadcast(value: Any) -> Any:
+  text = json.dumps(value).encode()
+  size = int(multihost_utils.broadcast_one_to_all(np.int32(len(text))))
+  size = max(256, 1 << size.bit_length())  # Each size is compiled.
+  words = np.frombuffer(text.ljust(size)[:size], np.uint32)
+  return json.loads(multihost_utils.broadcast_one_to_all(words).tobytes())
+
+
+def from_first(arrays: _T) -> _T:
+  """The first process's own pytree of arrays."""
+  alone = jax.process_count() == 1
+  return arrays if alone else multihost_utils.broadcast_one_to_all(arrays)
+
+
+def least(value: float) -> float:
+  """The smallest of the processes' values, to float32's precision if several."""
+  if jax.process_count() == 1:
+    return value
+  return float(multihost_utils.process_allgather(np.float32(value)).min())
 
 
 def agree(value: Any) -> bool:

@@ -1,17 +1,32 @@
-"""Gives σ for a target ε, or ε for a given σ.
+"""Gives σ for a target ε, or ε for a given σ; or checks and adds up runs.
 
-dpgeo budget --num_examples=42061 --lot_size=1024 --steps=410 --delta=1e-5 --epsilon=8
-dpgeo budget --num_examples=9919 --lot_size=64 --steps=300 --noise_multiplier=0.7
+  dpgeo budget --num_examples=42061 --lot_size=1024 --steps=410 --delta=1e-5 --epsilon=8
+  dpgeo budget --num_examples=9919 --lot_size=64 --steps=300 --noise_multiplier=0.7
+  dpgeo budget runs/first runs/second
+
+A path is a privacy.json, a release, a run, or a folder of runs such as a sweep. Each
+report's ε is computed again from its own fields. Then all are composed, as for someone
+who is in every run.
 """
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 
-from dpgeo import PrivacyPlan, UsageError
-from dpgeo.privacy.report import describe, json_number, round_up
+from dpgeo import PrivacyPlan, UsageError, files
+from dpgeo.privacy import composition
+from dpgeo.privacy.report import (
+  FILE,
+  FORMAT_VERSION,
+  PLANNED_FILE,
+  describe,
+  guarantee,
+  json_number,
+  round_up,
+)
 
 from . import command
 
@@ -19,7 +34,7 @@ _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_integer, "num_examples", None, "N, the number of records."),
   (flags.DEFINE_integer, "lot_size", None, "the expected size of a Poisson lot."),
   (flags.DEFINE_integer, "steps", None, "the number of lots."),
-  (flags.DEFINE_float, "delta", 1e-5, "δ, well below 1/N; by default 1e-5."),
+  (flags.DEFINE_float, "delta", 1e-5, "δ; by default 1e-5, or the runs' smallest."),
   (flags.DEFINE_float, "epsilon", None, "the ε to find σ for."),
   (flags.DEFINE_float, "noise_multiplier", None, "the σ to find ε for."),
   (flags.DEFINE_string, "accountant", "pld", "pld (the default) or rdp."),
@@ -29,7 +44,14 @@ _FLAGS: tuple[command.Flag, ...] = (
 
 def main(arguments: list[str]) -> None:
   values = command.define(*_FLAGS)
-  command.parse(values, arguments, __doc__, ["num_examples", "lot_size", "steps"])
+  if paths := command.parse(values, arguments, __doc__, [], paths=True):
+    _add_up(values, paths)
+  else:
+    _plan(values)
+
+
+def _plan(values: flags.FlagValues) -> None:
+  command.require(values, ["num_examples", "lot_size", "steps"])
   if (values.epsilon is None) == (values.noise_multiplier is None):
     raise UsageError(
       "Give either --epsilon, to find σ, or --noise_multiplier, to find ε."
@@ -43,14 +65,66 @@ def main(arguments: list[str]) -> None:
     plan = PrivacyPlan.calibrate(epsilon=values.epsilon, **shared)
 
   if values.json:
-    print(
-      json.dumps(dataclasses.asdict(plan) | {"epsilon": json_number(plan.epsilon())})
-    )
+    print(json.dumps(_fields(plan)))
     return
   print(f"noise_multiplier  {round_up(plan.noise_multiplier, digits=5)}")
   print(f"epsilon           {round_up(plan.epsilon(), digits=5)}")
   print(f"epochs            {plan.steps * plan.sampling_rate:.3g}")
   print(f"With Poisson lots, by the {plan.accountant} accountant: {describe(plan)}")
+
+
+def _add_up(values: flags.FlagValues, paths: list[str]) -> None:
+  if given := [n for n in values if values[n].present and n not in ("delta", "json")]:
+    raise UsageError(f"Each report has its own settings. Leave out --{given[0]}.")
+  found = {p.resolve(): p for path in paths for p in _reports(Path(path).expanduser())}
+  plans, units = {}, set()
+  for path in found.values():
+    report = files.read_versioned(path, FORMAT_VERSION)
+    try:
+      plans[path] = composition.recheck(report)
+    except UsageError as error:
+      raise UsageError(f"{path} fails its check. {error}") from None
+    units.add(report["privacy_unit"])
+  if len(units) > 1:
+    raise UsageError(
+      "Some of these runs protect a record and some a person, and such guarantees do "
+      "not add up. Give the runs of one kind at a time."
+    )
+  delta = min(plan.delta for plan in plans.values())
+  delta = values.delta if values["delta"].present else delta
+  epsilon = composition.compose(list(plans.values()), delta)
+  sentence = guarantee(epsilon, delta, units.pop())
+
+  if values.json:
+    runs = [{"report": str(path), **_fields(plan)} for path, plan in plans.items()]
+    total = {"epsilon": json_number(epsilon), "delta": delta, "guarantee": sentence}
+    print(json.dumps(total | {"runs": runs}))
+    return
+  for path, plan in plans.items():
+    unfinished = " (not released, so all its planned steps count)"
+    print(
+      f"Checked: ε = {round_up(plan.epsilon())}, δ = {round_up(plan.delta)} in {path}"
+      + unfinished * (path.name == PLANNED_FILE)
+    )
+  print(f"In all: {sentence}")
+
+
+def _reports(path: Path) -> list[Path]:
+  """One for each run: its release's, or else that of its plan."""
+  if path.is_file():
+    return [path]
+  planned = [
+    p for p in path.rglob(PLANNED_FILE) if not (p.parent / "release" / FILE).exists()
+  ]
+  released = [p for p in path.rglob(FILE) if p.parent.name != "release.partial"]
+  if not (found := sorted(planned + released)):
+    problem = f"holds no {FILE}" if path.exists() else "does not exist"
+    raise UsageError(f"{path} {problem}. Name a run's folder, a release or a report.")
+  return found
+
+
+def _fields(plan: PrivacyPlan) -> dict[str, Any]:
+  return dataclasses.asdict(plan) | {"epsilon": json_number(plan.epsilon())}
 
 
 if __name__ == "__main__":

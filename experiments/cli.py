@@ -4,7 +4,8 @@
   dpgeo generate   write text with a release
   dpgeo evaluate   score a release on held-out records
   dpgeo merge      turn an adapter and its base into one whole model
-  dpgeo budget     find σ for a target ε, or ε for a given σ
+  dpgeo budget     find σ for a target ε, or check and add up the ε of runs
+  dpgeo audit      attack the guarantee with canaries, for a lower bound on ε
   dpgeo sweep      run a paper's table, or your own seeds and grids
   dpgeo table      turn a sweep into a table and learning curves
   dpgeo diagnose   draw the papers' diagnostics
@@ -21,6 +22,7 @@ from dpgeo import __version__, checks
 from . import command
 
 _COMMANDS = (
+  "audit",
   "benchmark",
   "budget",
   "diagnose",

@@ -98,9 +98,17 @@ def define(*definitions: Flag) -> flags.FlagValues:
 
 
 def parse(
-  values: flags.FlagValues, arguments: list[str], usage: str | None, required: list[str]
-) -> None:
-  """Parses `arguments` into `values`, or prints the help and exits."""
+  values: flags.FlagValues,
+  arguments: list[str],
+  usage: str | None,
+  required: list[str],
+  *,
+  paths: bool = False,
+) -> list[str]:
+  """Parses `arguments` into `values`, or prints the help and exits.
+
+  With `paths`, arguments that are not flags are allowed, and returned.
+  """
   if {"-h", "--help"} & set(arguments):
     print(usage)
     for name in values:
@@ -117,9 +125,10 @@ def parse(
     raise UsageError(
       f"{' '.join(str(error).split()).rstrip('.')}. See --help."
     ) from error
-  if extra:
+  if extra and not paths:
     raise UsageError(f"{extra[0]!r} is not a flag. Write --name=value; see --help.")
   require(values, required)
+  return extra
 
 
 def require(values: flags.FlagValues, required: list[str]) -> None:

@@ -20,11 +20,15 @@ FLAGS: tuple[Flag, ...] = (
 )
 
 
-def join(values: flags.FlagValues) -> None:
-  """Waits for the other processes, if the flags name any."""
+def join(values: flags.FlagValues) -> bool:
+  """Waits for the other processes, and says whether the flags name any.
+
+  Several get no compilation cache by default. Only the first would fill its own, and
+  on GPUs the others can wait for ever for its share of the autotuning.
+  """
   address, count, own = values.coordinator, values.processes, values.process
   if (address, count, own) == (None, None, None):
-    return
+    return False
   if values.dry_run:
     raise UsageError("A dry run is one process. Leave out --coordinator.")
   settings = {}
@@ -51,3 +55,4 @@ def join(values: flags.FlagValues) -> None:
       f"The processes did not join ({str(error).splitlines()[0]}). Start all of them, "
       "each with the same --coordinator=HOST:PORT and --processes."
     ) from error
+  return True

@@ -34,8 +34,8 @@ _FLAGS: tuple[command.Flag, ...] = (
 def main(arguments: list[str]) -> None:
   values = command.define(*_FLAGS, command.data_dir_flag(), *distributed.FLAGS)
   config, source = config_flag.parse_with_config(values, arguments, __doc__)
-  compilation_cache.enable()
-  distributed.join(values)
+  if not distributed.join(values):
+    compilation_cache.enable()
   sweep = _declared(source, config)
   sweep.check_free(source.overridden)
   if "seed" in source.overridden and (source.declares("sweep") or values.seeds):

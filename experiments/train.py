@@ -30,8 +30,8 @@ def main(arguments: list[str]) -> None:
     ),
   )
   config, _ = parse_with_config(values, arguments, __doc__)
-  compilation_cache.enable()
-  distributed.join(values)
+  if not distributed.join(values):
+    compilation_cache.enable()
   if values.dry_run:
     training.dry_run(config, data_dir=values.data_dir)
     return

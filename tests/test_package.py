@@ -13,14 +13,14 @@ import dpgeo
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-  {"checks", "files", "trees", "version"},
-  {"processes"},
+  {"checks", "trees", "version"},
+  {"files", "processes"},
   {"privacy", "geometry"},
   {"transforms"},
   {"baselines", "data", "models", "gradients", "optimizers"},
   {"diagnostics", "evaluation"},
   {"training"},
-  {"speed", "sweeps"},
+  {"auditing", "speed", "sweeps"},
 ]
 
 

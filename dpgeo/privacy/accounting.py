@@ -4,9 +4,11 @@ Arguments are taken as valid: dp-accounting answers ε = 0 for σ = NaN or δ = 
 callers go through `PrivacyPlan`, which checks them.
 """
 
+import collections
 import functools
 import logging
 import math
+from collections.abc import Sequence
 
 import dp_accounting
 import numpy as np
@@ -29,18 +31,33 @@ def epsilon(
   noise_multiplier: float, rate: float, steps: int, delta: float, accountant: str
 ) -> float:
   """An upper bound on ε after `steps` lots, for adding or removing one example."""
-  if steps == 0:
-    return 0.0
-  if noise_multiplier < MIN_NOISE:
-    return math.inf
-  step = dp_accounting.PoissonSampledDpEvent(
-    rate, dp_accounting.GaussianDpEvent(noise_multiplier)
+  return (
+    composed([(noise_multiplier, rate, steps)], delta, accountant) if steps else 0.0
   )
-  run = dp_accounting.SelfComposedDpEvent(step, steps)
-  if accountant == "pld":
-    usable = delta - pld_error(steps)
-    return _pld_epsilon(run, usable, _grid(noise_multiplier, rate))
-  return _rdp_epsilon(run, delta)
+
+
+def composed(
+  runs: Sequence[tuple[float, float, int]], delta: float, accountant: str
+) -> float:
+  """`epsilon` for several runs on the same examples: each has its σ, rate and steps."""
+  lots: collections.Counter[tuple[float, float]] = collections.Counter()
+  for sigma, rate, steps in runs:
+    lots[sigma, rate] += steps
+  if min(sigma for sigma, _ in lots) < MIN_NOISE:
+    return math.inf
+  events = [
+    dp_accounting.SelfComposedDpEvent(
+      dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma)),
+      steps,
+    )
+    for (sigma, rate), steps in lots.items()
+  ]
+  event = dp_accounting.ComposedDpEvent(events)
+  if accountant == "rdp":
+    return _rdp_epsilon(event, delta, lots.total())
+  grids = [_grid(*kind) for kind in lots]
+  grid = max(min(grids), max(grids) / 8)  # The widest loss must not need many more.
+  return _pld_epsilon(event, delta - sum(map(pld_error, lots.values())), grid)
 
 
 def noise_multiplier(
@@ -98,7 +115,7 @@ def _pld_epsilon(run: dp_accounting.DpEvent, delta: float, grid: float) -> float
   return found
 
 
-def _rdp_epsilon(run: dp_accounting.SelfComposedDpEvent, delta: float) -> float:
+def _rdp_epsilon(run: dp_accounting.DpEvent, delta: float, steps: int) -> float:
   def keep(record: logging.LogRecord) -> bool:
     # Orders whose series diverges are skipped, which can only raise ε.
     return "_compute_log_a_frac" not in str(record.msg)
@@ -110,7 +127,7 @@ def _rdp_epsilon(run: dp_accounting.SelfComposedDpEvent, delta: float) -> float:
   finally:
     logger.removeFilter(keep)
   # A divergence that has rounded to zero or below would be read as ε = 0.
-  divergences = np.maximum(ledger.rdp, 0) + 1e-15 * run.count
+  divergences = np.maximum(ledger.rdp, 0) + 1e-15 * steps
   return float(dp_accounting.rdp.compute_epsilon(ledger.orders, divergences, delta)[0])
 
 

@@ -4,8 +4,11 @@ Whoever knows the noise secret can subtract the noise. Secrets therefore come fr
 operating system and fill the whole key; `jax.random.key(seed)` would keep 32 bits.
 """
 
+import contextlib
+import contextvars
 import enum
 import secrets
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import jax
@@ -19,6 +22,8 @@ from dpgeo.trees import Tree
 
 # A key's raw words, which any checkpoint format can hold.
 Secret: TypeAlias = UInt32[Array, "2"]
+
+_ONE_MECHANISM = contextvars.ContextVar("one_mechanism", default=False)
 
 
 class Stream(enum.IntEnum):
@@ -43,6 +48,25 @@ def shared_secret() -> UInt32[np.ndarray, "2"]:
   return np.array(processes.on_first(lambda: os_secret().tolist()), np.uint32)
 
 
+def shared_key() -> Key[Array, ""]:
+  """A secret key that is the same in all processes. Each must call this, outside `jit`.
+
+  It is for processes that run one step together, on global arrays. If each computed a
+  sum of its own, their noise would cancel in the difference.
+  """
+  return jax.random.wrap_key_data(jnp.asarray(shared_secret()), impl="threefry2x32")
+
+
+@contextlib.contextmanager
+def one_mechanism() -> Iterator[None]:
+  """Within this, the trainer's processes share new secrets with no key."""
+  token = _ONE_MECHANISM.set(True)
+  try:
+    yield
+  finally:
+    _ONE_MECHANISM.reset(token)
+
+
 def new_secret(key: Array | None, stream: Stream, params: Tree = None) -> Secret:
   """The secret of one stream: derived from `key`, or else fresh, even under `jit`.
 
@@ -52,18 +76,14 @@ def new_secret(key: Array | None, stream: Stream, params: Tree = None) -> Secret
   if key is not None:
     return jax.random.bits(jax.random.fold_in(key, np.uint32(stream)), (2,), jnp.uint32)
   if jax.process_count() > 1:
-    if isinstance(jnp.zeros(()) + 1, jax.core.Tracer) or _any_traced(params):
+    if not _ONE_MECHANISM.get():
       raise checks.UsageError(
-        f"JAX runs in {jax.process_count()} processes, which cannot agree on a secret "
-        "under jit, vmap or pmap. Call tx.init outside them, in every process."
+        f"JAX runs in {jax.process_count()} processes, and each would draw its own "
+        "noise. If they train one model on one mesh, pass key=dpgeo.shared_key()."
       )
     return jnp.asarray(shared_secret())
   traced = [x for x in jax.tree.leaves(params) if isinstance(x, jax.core.Tracer)]
   return _draw(sum(jnp.sum(x) for x in traced))
-
-
-def _any_traced(tree: Tree) -> bool:
-  return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 @jax.jit

@@ -13,9 +13,11 @@ from dpgeo.trees import Tree
 from dpgeo.version import __version__
 
 FORMAT_VERSION = 1
+# In a release; and in a run's folder from its start, for the steps that it will take.
+FILE, PLANNED_FILE = "privacy.json", "planned_privacy.json"
 
 # For each privacy unit, who is added or removed, and what that leaves out.
-_UNITS = {
+UNITS = {
   "record": (
     "one record",
     "The number of records, which is treated as public.",
@@ -46,7 +48,7 @@ def privacy_report(state: Tree, *, privacy_unit: str = "record") -> dict[str, An
     state: the optimizer's state.
     privacy_unit: "record", or "person" if each example held all of a person's records.
   """
-  checks.choice("privacy_unit", privacy_unit, _UNITS)
+  checks.choice("privacy_unit", privacy_unit, UNITS)
   rule, noise = find_mechanism(state)
   clip_norm = float(str(np.max(np.asarray(noise.clip_norm))))  # 0.1, not 0.10000000149.
   cost = spent(state)
@@ -54,32 +56,43 @@ def privacy_report(state: Tree, *, privacy_unit: str = "record") -> dict[str, An
   return {
     "format_version": FORMAT_VERSION,
     "dpgeo_version": __version__,
-    "private": math.isfinite(cost.epsilon),
-    "guarantee": describe(plan, cost.steps, privacy_unit),
-    "epsilon": json_number(cost.epsilon),
+    **claims(plan, cost.steps, privacy_unit),
     "delta": plan.delta,
     "noise_multiplier": plan.noise_multiplier,
     "clip_norm": json_number(clip_norm),
     "clip_blocks": len(rule.block_bounds),
     "num_examples": plan.num_examples,
     "lot_size": plan.lot_size,
-    "steps": cost.steps,
     "sampler": "poisson",
     "accountant": plan.accountant,
     "adjacency": "add_or_remove_one",
     "privacy_unit": privacy_unit,
-    "not_covered": [*_UNITS[privacy_unit][1:], *_NOT_COVERED],
+    "not_covered": [*UNITS[privacy_unit][1:], *_NOT_COVERED],
+  }
+
+
+def claims(plan: PrivacyPlan, steps: int, unit: str) -> dict[str, Any]:
+  """The fields of a report that change with the steps taken."""
+  return {
+    "private": math.isfinite(plan.epsilon(steps)),
+    "guarantee": describe(plan, steps, unit),
+    "steps": steps,
+    "epsilon": json_number(plan.epsilon(steps)),
   }
 
 
 def describe(plan: PrivacyPlan, steps: int | None = None, unit: str = "record") -> str:
   """The guarantee in a sentence."""
-  epsilon = plan.epsilon(steps)
+  return guarantee(plan.epsilon(steps), plan.delta, unit)
+
+
+def guarantee(epsilon: float, delta: float, unit: str) -> str:
+  """The sentence itself. Stored reports are checked against it, so it cannot change."""
   if math.isinf(epsilon):
     return "NO PRIVACY (ε = ∞): the result may reveal its training records."
   return (
-    f"(ε = {round_up(epsilon)}, δ = {round_up(plan.delta)})-differential privacy for "
-    f"adding or removing {_UNITS[unit][0]}."
+    f"(ε = {round_up(epsilon)}, δ = {round_up(delta)})-differential privacy for "
+    f"adding or removing {UNITS[unit][0]}."
   )
 
 

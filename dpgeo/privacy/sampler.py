@@ -14,7 +14,12 @@ from dpgeo.trees import Tree, path_name
 
 
 def poisson_lots(
-  plan: PrivacyPlan, data: Tree, *, key: Array | None = None, start: int = 0
+  plan: PrivacyPlan,
+  data: Tree,
+  *,
+  key: Array | None = None,
+  start: int = 0,
+  sharding: jax.NamedSharding | None = None,
 ) -> Iterator[tuple[Tree, Bool[np.ndarray, " rows"]]]:
   """Yields `(batch, mask)` for each of the plan's steps.
 
@@ -28,9 +33,32 @@ def poisson_lots(
     plan: the plan that the optimizer was built with.
     data: a pytree of arrays whose first axes have length `plan.num_examples`.
     key: determines the lots, and must stay secret. By default the operating system
-      supplies the randomness, which several processes then share.
+      supplies the randomness.
     start: the first step. With the same `key`, the lots continue where they stopped.
+    sharding: puts `batch` and `mask` on devices, as global arrays. Several processes
+      need it and one `key`, and each passes all the data.
   """
+  if jax.process_count() > 1 and (key is None or sharding is None):
+    raise checks.UsageError(
+      f"JAX runs in {jax.process_count()} processes, which must share one lot, each "
+      "row of it once. Give each all the data, key=dpgeo.shared_key() and sharding=."
+    )
+  lots = whole_lots(plan, data, key, start)
+  return lots if sharding is None else (_spread(lot, sharding) for lot in lots)
+
+
+def _spread(lot: tuple[Tree, np.ndarray], sharding: jax.NamedSharding) -> Tree:
+  def one(x: np.ndarray) -> Array:
+    padding = [(0, -len(x) % sharding.num_devices)] + [(0, 0)] * (x.ndim - 1)
+    return processes.to_shards(np.pad(x, padding), sharding)
+
+  return jax.tree.map(one, lot)
+
+
+def whole_lots(
+  plan: PrivacyPlan, data: Tree, key: Array | None, start: int
+) -> Iterator[tuple[Tree, Bool[np.ndarray, " rows"]]]:
+  """`poisson_lots`, with all of each lot in this process."""
   check_plan(plan)
   randomness.check_key(key)
   if checks.integer("start", start, minimum=0) > plan.steps:
@@ -40,7 +68,7 @@ def poisson_lots(
   data = jax.tree.map(np.asarray, data)
   _check_length(plan, data)
   if key is None:
-    secret = processes.on_first(lambda: np.random.SeedSequence().entropy)
+    secret = np.random.SeedSequence().entropy
   else:
     secret = np.asarray(randomness.new_secret(key, randomness.Stream.SAMPLING)).tolist()
   rows = padded_rows(plan)

@@ -21,7 +21,7 @@ from dpgeo.speed import measuring
 from dpgeo.speed.models import random_model
 from dpgeo.speed.workloads import Workload
 from dpgeo.training.config import default_config
-from dpgeo.training.folder import RunFolder, read_json
+from dpgeo.training.folder import RunFolder
 from dpgeo.training.run import train
 
 _WORDS = 200
@@ -78,7 +78,7 @@ def _train(
     contextlib.redirect_stderr(io.StringIO()),
   ):
     train(config, workdir)
-    timing = read_json(RunFolder(workdir).timing)
+    timing = files.read_json(RunFolder(workdir).timing)
   peak = measuring.peak_bytes(measuring.jax_peak(), before)
   return {
     "s to the end of step 1": importing + timing["seconds_to_first_step"],

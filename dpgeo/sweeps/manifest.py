@@ -15,7 +15,6 @@ from dpgeo.sweeps.cell import RATE, Cell
 from dpgeo.sweeps.design import Row, Settings, Sweep
 from dpgeo.training import identity
 from dpgeo.training.config import check_config, check_field, flatten
-from dpgeo.training.folder import read_json
 
 FILE = "sweep.json"
 FORMAT_VERSION = 1
@@ -51,7 +50,7 @@ class Manifest:
       raise checks.UsageError(
         f"{root} holds no sweep. Run `dpgeo sweep`, or give the --workdir that it had."
       )
-    stored = read_json(path)
+    stored = files.read_json(path)
     try:
       if stored["format_version"] == FORMAT_VERSION:
         rows = [Row(settings={}, **row) for row in stored["sweep"].pop("rows")]

@@ -12,7 +12,6 @@ from dpgeo import checks, files
 from dpgeo.data import benchmarks
 from dpgeo.data.tasks import DataSettings
 from dpgeo.training import testing
-from dpgeo.training.folder import read_json
 
 
 @dataclasses.dataclass
@@ -38,7 +37,7 @@ class SameRecords:
     (private := self.root / "private").mkdir(mode=0o700, exist_ok=True)
     path, key = private / "data.json", json.dumps(dataclasses.asdict(settings))
     with filelock.FileLock(private / "lock"):
-      known = read_json(path) if path.exists() else {}
+      known = files.read_json(path) if path.exists() else {}
       changed = known.get(key, digest.hexdigest()) != digest.hexdigest()
       if changed and any(self.root.rglob("config.json")):
         raise checks.UsageError(

@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from dpgeo import files
 from dpgeo.sweeps import tuning
 from dpgeo.sweeps.cell import Cell
 from dpgeo.sweeps.design import Row
 from dpgeo.sweeps.manifest import Manifest
 from dpgeo.training import testing
-from dpgeo.training.folder import RunFolder, read_json
+from dpgeo.training.folder import RunFolder
 
 VALIDATION = "Validation NLL"
 
@@ -70,7 +71,9 @@ class Outcome:
 
   def reported(self, name: str) -> list[Any]:
     """A field of each run's privacy.json, which its mechanism wrote."""
-    return [read_json(r.release / "privacy.json")[name] for r in self.runs.values()]
+    return [
+      files.read_json(r.release / "privacy.json")[name] for r in self.runs.values()
+    ]
 
   def results(self, name: str) -> list[Any]:
     """A field of each run's results.json."""

@@ -8,9 +8,10 @@ from flax import nnx
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from dpgeo import processes
 from dpgeo.models import pretrained
 from dpgeo.models.decoder import Decoder
-from dpgeo.models.lora import add_lora
+from dpgeo.models.lora import LoRAStart, add_lora
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.training.config import lora_rank
 
@@ -36,6 +37,9 @@ def model(config: ConfigDict, mesh: Mesh | None) -> pretrained.Pretrained:
   """The pretrained model, with its adapters if it has any."""
   loaded = pretrained.load_pretrained(config.model.name, mesh=mesh, **_loading(config))
   adapt(config, loaded.model)
+  # On another kind of host, an SVD may come out with other signs.
+  adapters = nnx.state(loaded.model, (nnx.LoRAParam, LoRAStart))
+  nnx.update(loaded.model, processes.from_first(adapters))
   return loaded
 
 

@@ -1,18 +1,29 @@
-"""Orbax checkpoints of a run's state, with the notes that go with them."""
+"""Checkpoints of a run's state, with the notes that go with them.
 
-import contextlib
-from collections.abc import Iterator
+Each is a folder named after its step. It holds Orbax's `state/`, `notes.json`, and
+`digests.json` with the SHA-256 of every other file: Orbax does not notice a flipped bit
+in an array, and one in a secret would change the noise.
+"""
+
+import hashlib
+import json
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
-from dpgeo import checks
+from dpgeo import checks, files
+from dpgeo.processes import on_first
+from dpgeo.training.progress import say
 from dpgeo.training.step import RunState
 from dpgeo.trees import path_name
 
 FORMAT_VERSION = 1
+_KEPT = 2
+_DIGESTS = "digests.json"
 
 
 class Checkpoints:
@@ -23,59 +34,99 @@ class Checkpoints:
 
   def __init__(self, folder: Path) -> None:
     self._folder = folder.resolve()  # Orbax refuses relative paths.
-    options = ocp.CheckpointManagerOptions(
-      max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
-    )
-    self._manager = ocp.CheckpointManager(self._folder, options=options)
+    self._partial = self._folder / "partial"
+    self._orbax = ocp.Checkpointer(ocp.StandardCheckpointHandler())
 
   def save(self, step: int, state: RunState, notes: dict[str, Any]) -> None:
     """Stores the state after `step` steps."""
-    items = ocp.args.Composite(
-      state=ocp.args.StandardSave(_by_name(state)),
-      notes=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **notes}),
-    )
-    self._manager.save(step, args=items, force=True)
-
-  def notes(self) -> dict[str, Any] | None:
-    """The newest checkpoint's notes, or None if there is no checkpoint."""
-    if self._manager.latest_step() is None:
-      return None
-    notes = self._restore(notes=ocp.args.JsonRestore())
-    if notes["format_version"] > FORMAT_VERSION:
-      raise checks.UsageError(
-        f"{self._folder} has format {notes['format_version']}, from a newer dpgeo. "
-        "Upgrade dpgeo to resume this run."
-      )
-    return notes
-
-  def restore(self, like: RunState) -> RunState:
-    """The newest checkpoint's state."""
-    template = _by_name(like)
-    arrays = self._restore(state=ocp.args.StandardRestore(template))
-    return jax.tree.unflatten(jax.tree.structure(like), [arrays[n] for n in template])
-
-  def close(self) -> None:
-    """Releases Orbax's threads."""
-    self._manager.close()
-
-  def _restore(self, **item: Any) -> Any:
-    step = self._manager.latest_step()
+    on_first(self._begin)
     try:
-      (value,) = self._manager.restore(step, args=ocp.args.Composite(**item)).values()
+      self._orbax.save(
+        self._partial / "state", args=ocp.args.StandardSave(_named(state))
+      )
+      on_first(lambda: self._commit(step, notes))
+    except Exception:
+      shutil.rmtree(self._partial, ignore_errors=True)  # The disk may be full.
+      raise
+
+  def newest(self) -> int | None:
+    """The step of the newest whole checkpoint, or None if there never was one."""
+    return on_first(self._newest_whole)
+
+  def notes(self, step: int) -> dict[str, Any]:
+    """The notes of a checkpoint."""
+    path = self._folder / str(step) / "notes.json"
+    return files.read_versioned(path, FORMAT_VERSION)
+
+  def restore(self, step: int, like: RunState) -> RunState:
+    """The state of a checkpoint. Newer ones, being damaged, are moved aside."""
+    template, folder = _named(like), self._folder / str(step)
+    try:
+      arrays = self._orbax.restore(
+        folder / "state", args=ocp.args.StandardRestore(template)
+      )
     except Exception as error:  # Orbax and TensorStore raise many kinds.
       raise checks.UsageError(
-        f"The checkpoint {self._folder / str(step)} cannot be read "
-        f"({type(error).__name__}). Move it away to resume from the one before."
+        f"The checkpoint {folder} is whole, but did not load ({type(error).__name__}). "
+        "Check the free memory, and resume with the dpgeo that wrote it or a later one."
       ) from error
-    return value
+    on_first(lambda: self._set_aside(after=step))
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[n] for n in template])
+
+  def _steps(self) -> list[int]:
+    """Newest first."""
+    names = (path.name for path in self._folder.glob("*"))
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+  def _begin(self) -> None:
+    shutil.rmtree(self._partial, ignore_errors=True)
+    self._partial.mkdir(parents=True)
+
+  def _commit(self, step: int, notes: dict[str, Any]) -> None:
+    stored = {"format_version": FORMAT_VERSION, **notes}
+    files.write_whole(self._partial / "notes.json", json.dumps(stored))
+    files.write_json(self._partial / _DIGESTS, _digests(self._partial))
+    files.publish(self._partial, self._folder / str(step))
+    for old in self._steps()[_KEPT:]:
+      shutil.rmtree(self._folder / str(old))
+
+  def _newest_whole(self) -> int | None:
+    for step in (steps := self._steps()):
+      if _is_whole(self._folder / str(step)):
+        return step
+      say(f"The checkpoint of step {step} is damaged.")
+    if steps:  # A fresh start would draw new noise, and so spend ε again.
+      raise checks.UsageError(
+        f"No checkpoint in {self._folder} is whole. Restore one from a backup, or "
+        "start again in a new --workdir and give both folders to `dpgeo budget`."
+      )
+    return None
+
+  def _set_aside(self, after: int) -> None:
+    for step in self._steps():
+      if step > after:
+        aside = tempfile.mkdtemp(prefix="damaged-", dir=self._folder)
+        (self._folder / str(step)).rename(Path(aside, str(step)))
 
 
-@contextlib.contextmanager
-def open_checkpoints(folder: Path) -> Iterator[Checkpoints]:
-  """`Checkpoints`, closed on the way out."""
-  with contextlib.closing(Checkpoints(folder)) as checkpoints:
-    yield checkpoints
-
-
-def _by_name(state: RunState) -> dict[str, jax.Array]:
+def _named(state: RunState) -> dict[str, jax.Array]:
   return {path_name(path): x for path, x in jax.tree.leaves_with_path(state)}
+
+
+def _digests(folder: Path) -> dict[str, str]:
+  paths = (p for p in folder.rglob("*") if p.is_file() and p.name != _DIGESTS)
+  return {p.relative_to(folder).as_posix(): _digest(p) for p in sorted(paths)}
+
+
+def _digest(path: Path) -> str:
+  with path.open("rb") as file:
+    return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_whole(folder: Path) -> bool:
+  """Files that something else has added, such as a desktop's, do no harm."""
+  try:
+    stored, found = json.loads((folder / _DIGESTS).read_bytes()), _digests(folder)
+    return "notes.json" in stored and stored.items() <= found.items()
+  except (OSError, ValueError, TypeError, AttributeError):
+    return False

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -11,6 +12,12 @@ from typing import Any
 import filelock
 
 from dpgeo import checks, files, processes
+from dpgeo.privacy import report
+
+RESULTS_FORMAT_VERSION = 1
+
+# Orbax, safetensors and Python each raise their own kind of error.
+_FULL = re.compile(r"No space left|[Qq]uota exceeded|File too large")
 
 
 class RunFolder:
@@ -27,36 +34,39 @@ class RunFolder:
     self.private = self.root / "private"
     self.split = self.private / "split.json"
     self.config = self.root / "config.json"
+    self.planned = self.root / report.PLANNED_FILE
     self.results = self.root / "results.json"
     self.metrics = self.root / "metrics.jsonl"
     self.curves = self.root / "curves.png"
     self.checkpoints = self.private / "checkpoints"
+    self.diagnostics = self.private / "diagnostics.jsonl"
     self.timing = self.private / "timing.json"
     self.scores = self.root / "scores.json"
     self.diverged = self.root / "diverged"  # A sweep's mark.
 
   def finished(self) -> bool:
     """Whether a run has ended here. results.json is the last thing that it writes."""
-    report = self.release / "privacy.json"
-    return all(path.exists() for path in (self.config, report, self.results))
+    last = self.config, self.release / report.FILE, self.results
+    return all(path.exists() for path in last)
 
   def stored_config(self) -> dict[str, Any]:
     """The run's settings, or none if only its release was copied here."""
-    return read_json(self.config) if self.config.exists() else {}
+    return files.read_json(self.config) if self.config.exists() else {}
 
   def stored_results(self) -> dict[str, Any]:
     """The results of a finished run."""
-    return read_json(self.results)
+    return files.read_versioned(self.results, RESULTS_FORMAT_VERSION)
 
   def split_secret(self) -> int:
     """The secret that drew this run's held-out records, or a new one."""
     if not self.split.exists():
       return secrets.randbits(128)
-    return int(read_json(self.split)["secret"])
+    return int(files.read_json(self.split)["secret"])
 
   def check_no_outputs(self) -> None:
     """Refuses to start a run over files that it cannot make again."""
-    for path in (self.release, self.config, self.results, self.metrics, self.curves):
+    outputs = self.config, self.planned, self.results, self.metrics, self.curves
+    for path in (self.release, *outputs):
       if path.exists():
         raise checks.UsageError(
           f"{path} exists, but no checkpoint belongs to it. Give a new --workdir, so "
@@ -81,6 +91,19 @@ class RunFolder:
     with lock:
       yield
 
+  @contextlib.contextmanager
+  def within_space(self) -> Iterator[None]:
+    """Says what to do if the disk fills."""
+    try:
+      yield
+    except Exception as error:
+      if not (cause := _FULL.search(str(error))):
+        raise
+      raise checks.UsageError(
+        f"The disk is full at {self.root} ({cause[0]}). Free some space, or move the "
+        "folder to a larger disk. The same command then resumes from its checkpoint."
+      ) from error
+
   def check_shared(self) -> None:
     """Refuses processes that do not all see the folder that the first has claimed."""
     mark = self.private / f"shared.{processes.on_first(lambda: secrets.token_hex(8))}"
@@ -99,8 +122,11 @@ class RunFolder:
     partial = self.private / "release.partial"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    yield partial
-    partial.rename(self.release)
+    try:
+      yield partial
+      files.publish(partial, self.release)
+    finally:
+      shutil.rmtree(partial, ignore_errors=True)
 
   def write_metrics(self, history: list[dict[str, Any]]) -> None:
     """Replaces metrics.jsonl."""
@@ -108,16 +134,14 @@ class RunFolder:
 
   def append_diagnostics(self, row: dict[str, Any]) -> None:
     """Adds a line of un-noised statistics."""
-    with (self.private / "diagnostics.jsonl").open("a", encoding="utf-8") as file:
+    with self.diagnostics.open("a", encoding="utf-8") as file:
       file.write(json.dumps(row) + "\n")
 
-
-def read_json(path: Path) -> dict[str, Any]:
-  """A file that a run or a sweep wrote."""
-  try:
-    return json.loads(path.read_text(encoding="utf-8"))
-  except (OSError, ValueError) as error:
-    raise checks.UsageError(
-      f"{path} cannot be read ({type(error).__name__}). Restore it, or move "
-      f"{path.parent} away to start that again."
-    ) from None
+  def rewind_diagnostics(self, step: int) -> None:
+    """Drops the lines of later steps, which will be taken again, and any torn one."""
+    if self.diagnostics.exists():
+      rows = re.finditer(
+        rb'^\{"step": (\d+),.*\}\n', self.diagnostics.read_bytes(), re.M
+      )
+      kept = b"".join(row[0] for row in rows if int(row[1]) <= step)
+      files.write_whole(self.diagnostics, kept)

@@ -1,9 +1,11 @@
 """What must stay the same when a run resumes."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from dpgeo import checks, processes
@@ -11,6 +13,8 @@ from dpgeo.data.tokens import Corpus
 from dpgeo.models import hub
 from dpgeo.training.config import flatten
 from dpgeo.training.job import Job
+from dpgeo.training.microbatching import Microbatch
+from dpgeo.version import __version__
 
 # These change speed and reporting, not the result.
 _FREE = (
@@ -44,13 +48,27 @@ def identify(job: Job, model_folder: Path) -> dict[str, Any]:
   }
 
 
-def check_shared(current: dict[str, Any]) -> None:
+def check_shared(
+  current: dict[str, Any], job: Job, microbatches: Sequence[Microbatch]
+) -> None:
   """Refuses processes that would not run one and the same mechanism."""
-  parts = {"the settings": current["settings"], **current["fingerprints"]}
+  parts = {
+    "the settings": current["settings"],
+    **current["fingerprints"],
+    # Each process derives the lots and its part of the noise for itself.
+    "their versions of dpgeo, JAX or NumPy": [
+      __version__,
+      jax.__version__,
+      np.__version__,
+    ],
+    "jax_threefry_partitionable": jax.config.values["jax_threefry_partitionable"],
+    "the plan": repr(job.plan),
+    "the microbatches": repr(microbatches),
+  }
   for name, value in parts.items():
     if not processes.agree(value):
       raise checks.UsageError(
-        f"The processes differ in {name}. Give each the same command and files."
+        f"The processes differ in {name}. Give each the same command, files and setup."
       )
 
 

@@ -60,12 +60,20 @@ class Job:
 
   @classmethod
   def prepare(
-    cls, config: ConfigDict, data_dir: str | Path | None, split_secret: int
+    cls,
+    config: ConfigDict,
+    data_dir: str | Path | None,
+    split_secret: int,
+    spare_units: int = 0,
   ) -> Self:
-    """Reads and tokenises the records, and tells the user the plan."""
+    """Reads and tokenises the records, and tells the user the plan.
+
+    The last `spare_units` of the members are empty, for an audit to fill.
+    """
     data, mesh = config.data, sharding.make_mesh(**config.mesh)
     splits = DataSettings.of(data).load(split_secret, data_dir)
     members = units.members(splits.train, data.max_records_per_person)
+    members = np.pad(members, [(0, spare_units)] + [(0, 0)] * (members.ndim - 1))
     config = defaults.resolve(config, len(members))
     plan = build.plan(config, len(members))
     recipe = Recipe.of(config, plan)
@@ -117,6 +125,10 @@ class Job:
   ) -> tuple[microbatching.Microbatch, ...]:
     """How each of the buckets is differentiated."""
     return tuple(self.microbatch(bucket, state, base) for bucket in self.buckets())
+
+  def longest(self, state: RunState, base: Base) -> microbatching.Microbatch:
+    """That of the longest bucket on offer. Unlike those in use, it may be shown."""
+    return self.microbatch(Bucket(*[self.train.max_length] * 2), state, base)
 
   def microbatch(
     self, bucket: Bucket, state: RunState, base: Base

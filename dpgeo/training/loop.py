@@ -19,8 +19,8 @@ from dpgeo.gradients.microbatches import Diagnostics
 from dpgeo.models.sharding import record_shards
 from dpgeo.privacy.ledger import spent
 from dpgeo.privacy.report import json_number
-from dpgeo.privacy.sampler import poisson_lots
-from dpgeo.training import progress
+from dpgeo.privacy.sampler import whole_lots
+from dpgeo.training import progress, stopping
 from dpgeo.training.checkpoints import Checkpoints
 from dpgeo.training.folder import RunFolder
 from dpgeo.training.job import Job
@@ -29,9 +29,12 @@ from dpgeo.training.step import Base, RunState, make_step
 
 _T = TypeVar("_T")
 
+# Times the NLL of a uniform guess, or the first NLL if that is higher.
+_HOPELESS = 3
+
 
 class Diverged(checks.UsageError):
-  """The model is no longer finite."""
+  """The model is no longer finite, or is far worse than a uniform guess."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Loop:
   began: float
 
   @contextlib.contextmanager
-  def within_memory(self) -> Iterator[None]:
+  def within_memory(self, longest: Microbatch) -> Iterator[None]:
     """Says what to do if the device runs out."""
     try:
       yield
@@ -60,7 +63,7 @@ class Loop:
       if "RESOURCE_EXHAUSTED" not in str(error):
         raise
       raise checks.UsageError(
-        f"The device ran out of memory on microbatches of {self.microbatches[-1]}. "
+        f"The device ran out of memory on microbatches of up to {longest}. "
         f"{LESS_MEMORY} With other train settings, the run resumes from its checkpoint."
       ) from error
 
@@ -70,7 +73,7 @@ class Loop:
     plan, start = cost.plan, cost.steps
     secret = jnp.asarray(np.array(state.sampling_secret))  # This process's own copy.
     key = jax.random.wrap_key_data(secret, impl="threefry2x32")
-    lots = poisson_lots(plan, self.job.members, key=key, start=start)
+    lots = whole_lots(plan, self.job.members, key, start)
 
     def due(step: int, every: int) -> bool:
       return step == plan.steps or (every > 0 and step % every == 0)
@@ -92,12 +95,13 @@ class Loop:
       if settings.diagnostics and processes.is_first():
         self.folder.append_diagnostics(_row(step, diagnostics))
 
-    with progress.progress_bar(plan, start) as bar:
+    with progress.progress_bar(plan, start) as bar, stopping.on_request() as must_stop:
       for step, (batch, mask), epsilon in prepared:
         state, diagnostics = advance(state, self.base, batch, mask, self.job.rate)
         running.append((step, epsilon, diagnostics))
         evaluates = due(step, settings.eval_every)
-        saves = due(step, settings.checkpoint_every)
+        stops = must_stop(step)
+        saves = stops or due(step, settings.checkpoint_every)
         # The host waits only for the step before, so the device always has work.
         while len(running) > (0 if evaluates or saves or not ends else 1):
           await_oldest()
@@ -106,6 +110,11 @@ class Loop:
           processes.on_first(lambda: self.folder.write_metrics(self.notes["history"]))
         if saves:
           self.save(state)
+        if stops:
+          progress.say(
+            f"Stopped by SIGTERM after step {step}. The same command resumes."
+          )
+          raise SystemExit(stopping.STATUS)
     if ends and processes.is_first():
       timing = {
         "seconds_to_first_step": ends[0] - self.began,
@@ -127,7 +136,10 @@ class Loop:
       size *= record_shards(self.job.mesh)
       nll = held_out_nll(model, self.job.held_out, size)
       if not math.isfinite(nll):
-        raise _diverged(cost.steps)
+        raise _diverged(cost.steps, "the held-out NLL was no longer finite")
+      first = self.notes["history"][0]["eval_nll"] if self.notes["history"] else nll
+      if nll > _HOPELESS * max(first, math.log(model.config.vocab_size)):
+        raise _diverged(cost.steps, f"the held-out NLL was {nll:.3g}")
       row["eval_nll"] = nll
       progress.say(f"Step {cost.steps}: held-out NLL {nll:.4f}")
     self.notes["history"].append(row)
@@ -136,7 +148,7 @@ class Loop:
     """Writes a checkpoint, unless the weights are no longer finite."""
     step = spent(state.optimizer).steps
     if not all(jnp.isfinite(x).all() for x in jax.tree.leaves(state.params)):
-      raise _diverged(step)
+      raise _diverged(step, "the weights were no longer finite")
     self.checkpoints.save(step, state, self.notes)
 
 
@@ -163,8 +175,8 @@ def _row(step: int, diagnostics: Diagnostics) -> dict[str, Any]:
   }
 
 
-def _diverged(step: int) -> Diverged:
+def _diverged(step: int, sign: str) -> Diverged:
   return Diverged(
-    f"Training diverged: by step {step} the model was no longer finite. Start again in "
-    "a new --workdir with a lower optimizer.learning_rate."
+    f"Training diverged: by step {step} {sign}. Start again in a new --workdir with a "
+    "lower optimizer.learning_rate, and give both folders to `dpgeo budget`."
   )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from dpgeo import processes
 from dpgeo.data.buckets import Bucket
 from dpgeo.models.config import DecoderConfig
 from dpgeo.trees import Tree
@@ -95,7 +96,8 @@ def choose(
     max(lot_size // _FEWEST_IN_A_LOT, _SMALLEST_USEFUL),
   )
   sizes = [size] if size else [2**k for k in range(max(useful, 1).bit_length())][::-1]
-  room = (capacity() or math.inf) * (0.6 if on_cpu else 0.9)
+  # Processes whose sizes differed would count some records twice.
+  room = processes.least(capacity() or math.inf) * (0.6 if on_cpu else 0.9)
   options = [
     Microbatch(bucket, n, again)
     for again in ((False, True) if remat is None else (remat,))

@@ -9,9 +9,9 @@ from dpgeo import checks, files
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.models import hub, peft_format
 from dpgeo.models.export import base_name, save_pretrained
+from dpgeo.privacy.report import FILE as REPORT
+from dpgeo.privacy.report import FORMAT_VERSION
 from dpgeo.training.model_card import model_card
-
-REPORT = "privacy.json"
 
 
 def write_release(
@@ -41,15 +41,17 @@ def merge(model: TextModel, output: Path) -> None:
     raise checks.UsageError(
       f"{model.pretrained.name} is already a whole model. Load it as it is."
     )
-  report = hub.read_json(adapter / REPORT, optional=True)
-  if not report:
+  report = {}
+  if (adapter / REPORT).exists():
+    report = files.read_versioned(adapter / REPORT, FORMAT_VERSION)
+  else:
     checks.notify(f"{adapter} has no {REPORT}, so the model will state no guarantee.")
   try:
     output.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".merging-", dir=output.parent))
     try:
       write_release(model, report, scratch / "model", merge=True)
-      (scratch / "model").rename(output)
+      files.publish(scratch / "model", output)
     finally:
       shutil.rmtree(scratch)
   except OSError as error:

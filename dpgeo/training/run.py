@@ -13,20 +13,18 @@ from dpgeo import checks, files
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.models.pretrained import Pretrained
 from dpgeo.privacy.ledger import spent
-from dpgeo.privacy.report import describe, json_number
+from dpgeo.privacy.report import claims, describe, json_number
 from dpgeo.processes import on_first, to_host
 from dpgeo.training import build, identity
-from dpgeo.training.checkpoints import open_checkpoints
+from dpgeo.training.checkpoints import Checkpoints
 from dpgeo.training.config import check_config, flatten, to_json
 from dpgeo.training.curves import draw_curves
-from dpgeo.training.folder import RunFolder
+from dpgeo.training.folder import RESULTS_FORMAT_VERSION, RunFolder
 from dpgeo.training.job import Job
 from dpgeo.training.loop import Loop
 from dpgeo.training.progress import say
 from dpgeo.training.release import write_release
 from dpgeo.training.step import RunState, initial_state
-
-RESULTS_FORMAT_VERSION = 1
 
 
 def train(
@@ -48,21 +46,29 @@ def train(
     return on_first(lambda: _finished_results(config, folder))
 
   split_secret = on_first(folder.split_secret)
-  job = Job.prepare(config, data_dir, split_secret)
+  return carry_out(
+    Job.prepare(config, data_dir, split_secret), config, folder, split_secret, began
+  )
+
+
+def carry_out(
+  job: Job, config: ConfigDict, folder: RunFolder, split_secret: int, began: float
+) -> dict[str, Any]:
+  """`train`, from the point at which the records are read. `config` is the user's."""
   pretrained = build.model(job.config, job.mesh)
   state, base = initial_state(pretrained.model, job.recipe(job.rate))
   notes = identity.identify(job, pretrained.folder)
-  identity.check_shared(notes)
+  microbatches, longest = job.microbatches(state, base), job.longest(state, base)
+  identity.check_shared(notes, job, microbatches)
   notes["history"] = []
 
-  with contextlib.ExitStack() as stack:
+  with contextlib.ExitStack() as stack, folder.within_space():
     on_first(lambda: stack.enter_context(folder.claimed()))
     folder.check_shared()
-    checkpoints = stack.enter_context(open_checkpoints(folder.checkpoints))
-    microbatches = job.microbatches(state, base)
-    say(f"Microbatches: {'; '.join(map(str, microbatches))}.")
+    checkpoints = Checkpoints(folder.checkpoints)
+    say(f"Microbatches of the longest records: {longest}.")
     loop = Loop(job, microbatches, base, folder, checkpoints, notes, began)
-    with loop.within_memory():
+    with loop.within_memory(longest):
       state = loop.run(_begin(loop, state, config, split_secret))
 
     if not on_first(folder.release.exists):
@@ -76,18 +82,23 @@ def train(
 def _begin(
   loop: Loop, state: RunState, config: ConfigDict, split_secret: int
 ) -> RunState:
-  """The newest checkpoint's state, or else `state`, once its secrets are stored."""
-  folder = loop.folder
-  if stored := loop.checkpoints.notes():
+  """The newest whole checkpoint's state, or else `state`, with its secrets stored."""
+  folder, job = loop.folder, loop.job
+  if (step := loop.checkpoints.newest()) is not None:
+    stored = loop.checkpoints.notes(step)
     identity.check_resumable(stored, loop.notes, folder.root)
-    state = loop.checkpoints.restore(state)
+    state = loop.checkpoints.restore(step, state)
     loop.notes["history"] = stored["history"]
-    say(f"Resuming after step {spent(state.optimizer).steps}.")
+    on_first(lambda: folder.rewind_diagnostics(step))
+    say(f"Resuming after step {step}.")
   else:
     on_first(folder.check_no_outputs)
     on_first(lambda: files.write_json(folder.split, {"secret": str(split_secret)}))
     loop.evaluate(state)
     loop.save(state)
+  plan = spent(state.optimizer).plan
+  planned = job.report(state.optimizer) | claims(plan, plan.steps, job.unit)
+  on_first(lambda: files.write_json(folder.planned, planned))
   on_first(lambda: files.write_json(folder.config, to_json(config)))
   on_first(lambda: folder.write_metrics(loop.notes["history"]))
   return state

@@ -64,7 +64,8 @@ def initial_state(
   lora_start, weights = others
   params = _stack(params) if adapted else params
   secret = jnp.asarray(randomness.shared_secret())
-  state = RunState(params, lora_start, tx.init(params), secret)
+  with randomness.one_mechanism():
+    state = RunState(params, lora_start, tx.init(params), secret)
   return sharding.place(state, model.mesh), Base(graph, weights)
 
 

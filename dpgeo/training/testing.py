@@ -12,7 +12,7 @@ from dpgeo import checks, files, processes
 from dpgeo.data.benchmarks import BENCHMARKS
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.privacy.report import json_number
-from dpgeo.training.folder import RunFolder, read_json
+from dpgeo.training.folder import RunFolder
 from dpgeo.training.progress import say
 
 FORMAT_VERSION = 1
@@ -74,7 +74,7 @@ def _tests(run: RunFolder) -> list[dict[str, Any]]:
   if not run.scores.exists():
     return []
   with contextlib.suppress(checks.UsageError, KeyError, TypeError):
-    if (stored := read_json(run.scores))["format_version"] == FORMAT_VERSION:
+    if (stored := files.read_json(run.scores))["format_version"] == FORMAT_VERSION:
       return stored["tests"]
   raise checks.UsageError(
     f"{run.scores} is damaged, or from a newer dpgeo. Delete it to score the run again."

@@ -134,11 +134,13 @@ def test_each_member_of_a_vmapped_ensemble_gets_its_own_secret():
   assert len(np.unique(find_mechanism(states)[1].secret)) == 8
 
 
-@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
-def test_processes_that_would_each_draw_a_secret_are_refused(transform, monkeypatch):
+def test_processes_that_would_each_draw_a_secret_or_feed_a_lot_are_refused(monkeypatch):
   monkeypatch.setattr(jax, "process_count", lambda: 2)
   with pytest.raises(dpgeo.UsageError, match="2 processes"):
-    transform(dpgeo.privatize(make_plan(1.0), clip_norm=1).init)(jnp.zeros((2, 3)))
+    dpgeo.privatize(make_plan(1.0), clip_norm=1).init(jnp.zeros(3))
+  for key in (None, KEY):
+    with pytest.raises(dpgeo.UsageError, match="2 processes"):
+      dpgeo.poisson_lots(make_plan(1.0), np.zeros(1000), key=key)
 
 
 def test_hyperparameters_injected_as_bfloat16_are_refused():

@@ -1,6 +1,6 @@
 """`dpgeo`, as one of the processes of a test.
 
-python -m tests.scaling.process [--die_after=STEP] train ...
+python -m tests.scaling.process [--SIGKILL=STEP | --SIGTERM=STEP] train ...
 """
 
 import functools
@@ -13,15 +13,39 @@ import jax
 import numpy as np
 from jax._src.lib import xla_client
 
+import dpgeo
 from dpgeo.experiments import cli
 from dpgeo.privacy import randomness
-from dpgeo.training import loop
+from dpgeo.training import loop, microbatching
+from tests.helpers import make_plan
 
 
 def fixed_secrets(first=0):
   """Stands in for the operating system, so that two runs can be compared."""
   counter = itertools.count(first)
   return lambda: np.array([next(counter), 7], np.uint32)
+
+
+def own_loop(*joining):
+  """Prints how often a full lot counts each example, and the noise of a step."""
+  address, count, own = (flag.partition("=")[2] for flag in joining)
+  jax.distributed.initialize(
+    address, int(count), int(own), coordinator_bind_address=address
+  )
+  mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+  plan, key = make_plan(1e-3, 11, 1, 11), dpgeo.shared_key()
+  tx, params = dpgeo.dp_sgd(11.0, plan, clip_norm=1.0, key=key), np.zeros(11, "f")
+  summed = dpgeo.clipped_sum(jax.numpy.vdot, microbatch_size=2, replica_axes="data")
+
+  @functools.partial(jax.jit, out_shardings=jax.NamedSharding(mesh, jax.P()))
+  def step(batch, mask):
+    state = tx.init(params)
+    return tx.update(summed(params, state, batch, mask=mask), state)[0]
+
+  where = jax.NamedSharding(mesh, jax.P("data"))
+  (lot,) = dpgeo.poisson_lots(plan, np.eye(11, dtype="f"), key=key, sharding=where)
+  with jax.set_mesh(mesh):
+    print("counts:", np.negative(np.asarray(step(*lot))).tolist())
 
 
 def main(arguments):
@@ -32,16 +56,19 @@ def main(arguments):
   )
   # The second process's own secrets differ, and must go unused.
   randomness.os_secret = fixed_secrets(1000 * ("--process=1" in arguments))
-  if arguments[0].startswith("--die_after="):
-    last, save = int(arguments.pop(0).partition("=")[2]), loop.Loop.save
+  if "--process=1" in arguments:  # It has less memory, which must not set it apart.
+    microbatching.capacity = lambda: 1
+  if arguments[0].startswith("--SIG"):
+    name, _, last = arguments.pop(0).lstrip("-").partition("=")
+    save = loop.Loop.save
 
-    def save_and_die(self, state):
+    def save_and_signal(self, state):
       save(self, state)
-      if loop.spent(state.optimizer).steps == last:
-        os.kill(os.getpid(), signal.SIGKILL)
+      if loop.spent(state.optimizer).steps == int(last):
+        os.kill(os.getpid(), signal.Signals[name])
 
-    loop.Loop.save = save_and_die
-  return cli.main(arguments)
+    loop.Loop.save = save_and_signal
+  return cli.main(arguments) if arguments[0] != "own_loop" else own_loop(*arguments[1:])
 
 
 if __name__ == "__main__":

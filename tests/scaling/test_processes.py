@@ -1,5 +1,7 @@
 """Two real processes over loopback, each with two devices, against one with one."""
 
+import json
+import re
 import shutil
 import signal
 import socket
@@ -92,7 +94,7 @@ def test_a_killed_job_resumes_anywhere_and_equals_one_process(
   assert cli.main(["train", *flags(tiny_gpt2, name), f"--workdir={alone}"]) == 0
 
   arguments = ["train", *flags(tiny_gpt2, name, **mesh), f"--workdir={job}"]
-  statuses, outputs = launch(arguments, lambda same: ["--die_after=2", *same])
+  statuses, outputs = launch(arguments, lambda same: ["--SIGKILL=2", *same])
   assert statuses == [1, -signal.SIGKILL], outputs
   assert "dpgeo: Another process of this job has stopped" in outputs[0]
   assert "Traceback" not in outputs[0]
@@ -124,6 +126,24 @@ def test_processes_that_disagree_are_refused(change, words, tiny_gpt2, tmp_path)
   statuses, outputs = launch(arguments, lambda same: [*same, change.format(tmp_path)])
   assert statuses == [2, 2], outputs
   assert all(words in output for output in outputs)
+
+
+def test_your_own_loop_counts_each_example_once_under_one_noise():
+  statuses, outputs = launch(["own_loop"])
+  assert statuses == [0, 0], outputs
+  first, second = (json.loads(re.search("counts: (.*)", out)[1]) for out in outputs)
+  assert first == second == pytest.approx([1] * 11, abs=0.01)
+  assert len(set(first)) == 11
+
+
+@pytest.mark.exhaustive
+def test_sigterm_to_one_process_saves_and_stops_both(tiny_gpt2, tmp_path):
+  long = {"train.steps": 500, "train.checkpoint_every": 0}
+  arguments = ["train", *flags(tiny_gpt2, "prism", **long), f"--workdir={tmp_path}"]
+  statuses, outputs = launch(arguments, lambda same: ["--SIGTERM=0", *same])
+  assert statuses == [143, 143], outputs
+  step = re.search(r"SIGTERM after step (\d+)", outputs[0])[1]
+  assert (tmp_path / "private" / "checkpoints" / step).exists()
 
 
 @pytest.mark.exhaustive

@@ -1,11 +1,18 @@
+import resource
 import shutil
+import signal
+from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 import dpgeo
 from dpgeo import training
+from dpgeo.training import run as run_module
+from dpgeo.training.checkpoints import Checkpoints
 from dpgeo.training.folder import RunFolder
 from dpgeo.training.loop import Loop
+from tests.helpers import assert_close
 from tests.tiny_model import write_tiny_gpt2
 from tests.training.runs import contents, tiny_config
 
@@ -91,10 +98,92 @@ def test_resuming_with_a_change_is_refused_by_name(
   ) == before
 
 
-def test_a_damaged_checkpoint_is_named(tiny_gpt2, broken):
-  shutil.rmtree(broken / "private" / "checkpoints" / "2" / "state")
-  with pytest.raises(dpgeo.UsageError, match="checkpoints/2 cannot be read"):
+def test_a_changed_microbatch_size_changes_only_the_rounding(tiny_gpt2, runs, broken):
+  config = tiny_config(tiny_gpt2, **SETTINGS, **{"train.microbatch_size": 3})
+  training.train(config, broken)
+  name = "release/adapter_model.safetensors"
+  assert_close(*(load_file(run / name) for run in (broken, runs[0])), 1e-4)
+
+
+def flip_a_bit(path):
+  content = bytearray(path.read_bytes())
+  content[len(content) // 2] ^= 1
+  path.write_bytes(content)
+
+
+def test_any_damage_to_any_file_is_noticed(broken):
+  folder = broken / "private" / "checkpoints"
+  paths = [p for p in (folder / "2").rglob("*") if p.is_file() and p.stat().st_size]
+  assert len(paths) > 4
+  for path in paths:
+    whole = path.read_bytes()
+    for damage in (flip_a_bit, lambda p: p.write_bytes(b""), Path.unlink):
+      damage(path)
+      assert Checkpoints(folder).newest() == 0
+      path.write_bytes(whole)
+  (folder / "2" / ".DS_Store").touch()
+  assert Checkpoints(folder).newest() == 2
+
+
+def test_a_damaged_checkpoint_is_kept_and_the_one_before_gives_the_same_run(
+  tiny_gpt2, runs, broken, capsys
+):
+  flip_a_bit(broken / "private" / "checkpoints" / "2" / "notes.json")
+  training.train(tiny_config(tiny_gpt2, **SETTINGS), broken)
+  assert "step 2 is damaged.\nResuming after step 0" in capsys.readouterr().err
+  assert_same_outputs(broken, runs[0])
+  assert list(broken.glob("private/checkpoints/damaged-*/2/notes.json"))
+
+
+def test_without_a_whole_checkpoint_no_new_noise_is_drawn(tiny_gpt2, broken):
+  for path in broken.glob("private/checkpoints/*/state"):
+    shutil.rmtree(path)
+  before = contents(broken)
+  with pytest.raises(dpgeo.UsageError, match=r"No checkpoint in .* is whole"):
     training.train(tiny_config(tiny_gpt2, **SETTINGS), broken)
+  assert contents(broken) == before
+
+
+def test_sigterm_saves_and_exits(tiny_gpt2, runs, broken, monkeypatch):
+  config, evaluate = tiny_config(tiny_gpt2, **SETTINGS), Loop.evaluate
+  config.train.checkpoint_every, handler = 0, signal.getsignal(signal.SIGTERM)
+
+  def evaluate_and_signal(self, state):  # After step 3.
+    evaluate(self, state)
+    signal.raise_signal(signal.SIGTERM)
+
+  with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+    patch.setattr(Loop, "evaluate", evaluate_and_signal)
+    training.train(config, broken)
+  assert signal.getsignal(signal.SIGTERM) == handler
+  assert Checkpoints(broken / "private" / "checkpoints").newest() == 4
+  training.train(config, broken)
+  assert_same_outputs(broken, runs[0])
+
+
+@pytest.mark.parametrize(
+  ("owner", "name"), [(Checkpoints, "save"), (run_module, "write_release")]
+)
+def test_a_disk_that_fills_loses_nothing(
+  tiny_gpt2, runs, broken, monkeypatch, owner, name
+):
+  write, limits = getattr(owner, name), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+  def without_room(*arguments):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+      write(*arguments)
+    finally:
+      resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+  config = tiny_config(tiny_gpt2, **SETTINGS)
+  with monkeypatch.context() as patch, pytest.raises(dpgeo.UsageError, match="is full"):
+    patch.setattr(owner, name, without_room)
+    training.train(config, broken)
+  assert not (broken / "release").exists()
+  assert not list(broken.rglob("*partial"))
+  training.train(config, broken)
+  assert_same_outputs(broken, runs[0])
 
 
 def test_a_finished_run_is_never_overwritten(tiny_gpt2, runs):

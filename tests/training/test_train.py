@@ -78,7 +78,10 @@ def test_the_run_folder_keeps_secrets_and_raw_statistics_private(
   training.train(tiny_config(tiny_gpt2, **{"train.diagnostics": True}), tmp_path)
 
   public = {"config.json", "curves.png", "metrics.jsonl", "release", "results.json"}
-  assert {p.name for p in tmp_path.iterdir()} == public | {"private"}
+  assert {p.name for p in tmp_path.iterdir()} == public | {
+    "planned_privacy.json",
+    "private",
+  }
   assert stat.S_IMODE((tmp_path / "private").stat().st_mode) == 0o700
   metrics = [
     json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
@@ -96,9 +99,7 @@ def test_the_run_folder_keeps_secrets_and_raw_statistics_private(
     for path, content in contents(tmp_path).items()
     if path.parts[0] != "private"
   )
-  notes = read_json(
-    next((tmp_path / "private" / "checkpoints" / "6" / "notes").iterdir())
-  )
+  notes = read_json(tmp_path / "private" / "checkpoints" / "6" / "notes.json")
   hidden = [digest.encode() for digest in notes["fingerprints"].values()]
   hidden += [b"drawn_lot_size", b"train_loss", b"year-old"]
   assert len({secret.tobytes() for secret in secrets}) == 2  # Noise and sampling.
@@ -128,10 +129,13 @@ def test_no_privacy_is_labelled_everywhere(tiny_gpt2, tmp_path, capsys):
   assert not (tmp_path / "run" / "private" / "diagnostics.jsonl").exists()
 
 
-def test_divergence_stops_with_advice_and_releases_nothing(tiny_gpt2, tmp_path):
-  with pytest.raises(dpgeo.UsageError, match=r"diverged.*learning_rate"):
+@pytest.mark.parametrize(("rate", "sign"), [(1e38, "finite"), (30.0, r"NLL was \d")])
+def test_divergence_stops_with_advice_and_releases_nothing(
+  tiny_gpt2, tmp_path, rate, sign
+):
+  with pytest.raises(dpgeo.UsageError, match=f"diverged.*{sign}.*learning_rate"):
     training.train(
-      tiny_config(tiny_gpt2, **{"optimizer.learning_rate": 1e38}), tmp_path
+      tiny_config(tiny_gpt2, **{"optimizer.learning_rate": rate}), tmp_path
     )
   assert not (tmp_path / "release").exists()
 

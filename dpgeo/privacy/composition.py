@@ -1,0 +1,53 @@
+"""Checks stored privacy reports, and adds up several runs on the same records."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dpgeo import checks
+from dpgeo.privacy import accounting
+from dpgeo.privacy.plan import PrivacyPlan
+from dpgeo.privacy.report import UNITS, guarantee
+
+# Versions of dp-accounting and of SciPy differ by far less.
+_TOLERANCE = 1e-4
+_KINDS = {"sampler": ["poisson"], "adjacency": ["add_or_remove_one"]}
+
+
+def recheck(report: Mapping[str, Any]) -> PrivacyPlan:
+  """The plan of the steps in a report, once its claims follow from its other fields."""
+  names = [field.name for field in dataclasses.fields(PrivacyPlan)]
+  kinds = _KINDS | {"privacy_unit": list(UNITS)}
+  claims = ["epsilon", "private", "guarantee", "clip_norm"]
+  if missing := [name for name in (*names, *kinds, *claims) if name not in report]:
+    raise checks.UsageError(f"It has no {missing[0]!r}. Use the file that dpgeo wrote.")
+  for name, options in kinds.items():
+    checks.choice(name, report[name], options)
+  plan = PrivacyPlan(**{name: report[name] for name in names})
+  stated, clip_norm = (
+    checks.number(n, math.inf if report[n] == "inf" else report[n], 0, ends="[]")
+    for n in ("epsilon", "clip_norm")
+  )
+  found = plan.epsilon() if math.isfinite(clip_norm) else math.inf
+  if stated < found * (1 - _TOLERANCE):
+    raise checks.UsageError(
+      f"It states ε = {stated:.6g}, but its own fields give ε = {found:.6g}. Do not "
+      "rely on it."
+    )
+  sentence = guarantee(stated, plan.delta, report["privacy_unit"])
+  if (report["guarantee"], report["private"]) != (sentence, math.isfinite(stated)):
+    raise checks.UsageError(
+      f"Its `guarantee` or `private` does not say what its ε means: {sentence} Do not "
+      "rely on it."
+    )
+  return (
+    plan if math.isfinite(stated) else dataclasses.replace(plan, noise_multiplier=0)
+  )
+
+
+def compose(plans: Sequence[PrivacyPlan], delta: float) -> float:
+  """An upper bound on ε at `delta` for someone who took part in all of `plans`."""
+  checks.number("delta", delta, 0, 1, advice="Choose it well below 1/num_examples.")
+  runs = [(p.noise_multiplier, p.sampling_rate, p.steps) for p in plans]
+  return min(accounting.composed(runs, delta, name) for name in accounting.ACCOUNTANTS)

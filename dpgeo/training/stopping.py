@@ -1,0 +1,32 @@
+"""Turns SIGTERM into a request to stop once the step at hand is saved."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+import jax
+from jax.experimental import multihost_utils
+
+STATUS = 128 + signal.SIGTERM
+
+
+@contextlib.contextmanager
+def on_request() -> Iterator[Callable[[int], bool]]:
+  """Gives a function that says whether to stop after a step, alike in all processes."""
+  if jax.process_count() > 1:  # JAX has caught the signal since they joined.
+    listens = jax.config.values["jax_enable_preemption_service"]
+    yield lambda step: listens and multihost_utils.reached_preemption_sync_point(step)
+    return
+  if threading.current_thread() is not threading.main_thread():
+    yield lambda _: False  # Only the main thread can handle a signal.
+    return
+
+  asked = threading.Event()
+  before = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+  try:
+    yield lambda _: asked.is_set()
+  finally:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
+  if asked.is_set():  # It came during the last save.
+    raise SystemExit(STATUS)
