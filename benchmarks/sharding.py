@@ -45,7 +45,7 @@ OPTIONS = {
   "xla_backend_optimization_level": 0,
   "xla_cpu_use_fusion_emitters": False,
   # As on an accelerator, the order of operations then minds the memory.
-  "xla_cpu_enable_concurrency_optimized_scheduler": False,
+  "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 COLUMNS = "weights", "optimizer", "all memory", "per microbatch", "per lot", "per step"
 

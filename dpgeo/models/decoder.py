@@ -102,6 +102,8 @@ def _rematerialised(
   block: Block, x: _Stream, positions: Int[Array, " T"], key: Array | None
 ) -> _Stream:
   """`_apply` without a cache. Its backward pass keeps only `x`, and runs it again."""
+  # Without the barrier, XLA gathers all sharded weights at once, and keeps them.
+  block, x = jax.lax.optimization_barrier((block, x))
   return _apply(block, x, positions, None, key)[0]
 
 

@@ -59,12 +59,20 @@ def _spread(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     check_vma=False,
   )
 
+  def whole(x: jax.Array) -> jax.Array:  # Joining along a split axis costs traffic.
+    return jax.lax.with_sharding_constraint(
+      x, P(None, *[P.UNCONSTRAINED] * (x.ndim - 1))
+    )
+
   def filled(x: jax.Array) -> jax.Array:  # Zeros would be singular, and slow.
-    return jnp.pad(x, [(0, -len(x) % devices)] + [(0, 0)] * (x.ndim - 1), "edge")
+    padding = [(0, -len(x) % devices)] + [(0, 0)] * (x.ndim - 1)
+    return whole(jnp.pad(x, padding, "edge"))
 
   def mapped(*stacks: Tree) -> Tree:
     count = len(jax.tree.leaves(stacks)[0])
-    return jax.tree.map(lambda x: x[:count], shares(*jax.tree.map(filled, stacks)))
+    return jax.tree.map(
+      lambda x: whole(x)[:count], shares(*jax.tree.map(filled, stacks))
+    )
 
   return mapped
 

@@ -1,6 +1,7 @@
 """Any mesh gives one device's results, and holds and sends what it should."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -85,6 +86,15 @@ def test_sharded_state_stays_sharded_and_each_device_draws_only_its_noise():
   program = compiled.as_text()  # The embedding is 128 × 16, and its shard 128 × 4.
   assert "u32[1,128,4]" in program
   assert "u32[1,128,16]" not in program
+
+
+def test_sharded_blocks_are_gathered_as_they_are_used():
+  step, state, base = trainer("dp_adamw", mesh_of((1, 4, 1)))
+  program = step.lower(state, base, *lot(7), 1.0).compile().as_text()
+  loops, _, once = program.partition("\nENTRY")
+  gather = r"all-gather\(.*jit\(_apply\)"
+  assert re.search(gather, loops)
+  assert not re.search(gather, once)
 
 
 def test_newton_schulz_is_shared_out_by_layer():
