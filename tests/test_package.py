@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import dpgeo
+from tests.helpers import make_plan
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
@@ -61,16 +63,41 @@ def test_docstring_examples():
   assert (failed, attempted > 0) == (0, True)
 
 
+def python_in(page):
+  text = (ROOT / page).read_text(encoding="utf-8")
+  return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
 def test_the_python_in_the_docs_runs(page):
-  text, scope = (ROOT / page).read_text(encoding="utf-8"), {}
-  for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+  scope = {}
+  for block in python_in(page):
     exec(block, scope)
   assert 0 < dpgeo.spent(scope["state"]).epsilon <= 3
 
 
+def test_the_loops_for_several_devices_run_and_learn():
+  scope, blocks = {}, python_in("docs/scaling.md")
+  assert len(blocks) == 3
+  exec(python_in("docs/library.md")[0].partition("\nplan =")[0], scope)
+  start, data, loss = scope["params"], scope["data"], scope["loss"]
+  scope["plan"] = make_plan(1.0, 200, 30, 2000)
+  for block in blocks:
+    scope["params"] = start
+    exec(block, scope)
+    one = jax.tree.map(lambda x, s: x.reshape(-1, *s.shape)[0], scope["params"], start)
+    assert dpgeo.spent(scope["state"]).steps == 30
+    assert loss(jax.device_get(one), data) < 0.9 * loss(start, data)
+
+
+def test_the_audit_in_the_docs_runs():
+  (block,) = python_in("docs/audit.md")
+  exec(block, scope := {})
+  assert 0.5 < scope["found"].lower_bound < 2
+
+
 def test_every_export_and_setting_is_documented():
-  from dpgeo import diagnostics, models, sweeps
+  from dpgeo import auditing, diagnostics, models, sweeps
   from dpgeo.training import config
 
   library = (ROOT / "docs" / "library.md").read_text(encoding="utf-8")
@@ -78,6 +105,7 @@ def test_every_export_and_setting_is_documented():
     n for n in dpgeo.__all__ if not re.search(rf"`(dpgeo\.)?{n}\b", library)
   ] == []
   for package, name in (
+    (auditing, "audit"),
     (models, "models"),
     (sweeps, "tables"),
     (diagnostics, "diagnostics"),
