@@ -52,7 +52,7 @@ def newest(run: Path) -> int:
 def kill(process: subprocess.Popen[bytes], run: Path, aim: str, delay: float) -> str:
   """Kills it at its aim, and says what it was doing."""
   before = newest(run)
-  partial = [run / "private/checkpoints/partial", run / "private/release.partial"]
+  partial = [run / "private/checkpoints/partial", run / "release.partial"]
   if aim != "anywhere":
     wait(process, lambda: newest(run) > before or partial[1].exists())
   if aim in ("checkpoint", "release"):

@@ -2,7 +2,7 @@
 
   dpgeo audit
   dpgeo audit --only=prism,dp_muon --clipping=per_matrix
-  dpgeo audit --config=quickstart --canaries=1000
+  dpgeo audit --config=quickstart --workdir=runs/canaries
 
 Without --config, a worst-case gradient goes through many small runs of each optimizer.
 With it, random texts join the records of one real fine-tune; its flags are in
@@ -43,6 +43,7 @@ _GRADIENTS: tuple[command.Flag, ...] = (
   (flags.DEFINE_integer, "runs", 100_000, "with the canary, and as many without."),
 )
 _TEXTS: tuple[command.Flag, ...] = (
+  (flags.DEFINE_string, "workdir", None, "the folder of the run with the canaries."),
   (flags.DEFINE_integer, "canaries", 1000, "of which about half are trained on."),
 )
 
@@ -90,8 +91,9 @@ def _gradients(arguments: list[str]) -> tuple[Any, _Audits]:
 def _texts(arguments: list[str]) -> tuple[Any, _Audits]:
   values = command.define(*_TEXTS, *_COMMON, command.data_dir_flag())
   config, source = parse_with_config(values, arguments, __doc__)
+  command.require(values, ["workdir"])
   compilation_cache.enable()
-  options = {"canaries": values.canaries, "data_dir": values.data_dir}
+  options = {n: getattr(values, n) for n in ("workdir", "canaries", "data_dir")}
   return values, {source.name: functools.partial(audit_texts, config, **options)}
 
 

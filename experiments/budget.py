@@ -11,6 +11,9 @@ who is in every run.
 
 import dataclasses
 import json
+import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +79,7 @@ def _plan(values: flags.FlagValues) -> None:
 def _add_up(values: flags.FlagValues, paths: list[str]) -> None:
   if given := [n for n in values if values[n].present and n not in ("delta", "json")]:
     raise UsageError(f"Each report has its own settings. Leave out --{given[0]}.")
-  found = {p.resolve(): p for path in paths for p in _reports(Path(path).expanduser())}
+  found = {p.resolve(): p for path in paths for p in _reports(path)}
   plans, units = {}, set()
   for path in found.values():
     report = files.read_versioned(path, FORMAT_VERSION)
@@ -106,21 +109,37 @@ def _add_up(values: flags.FlagValues, paths: list[str]) -> None:
       f"Checked: ε = {round_up(plan.epsilon())}, δ = {round_up(plan.delta)} in {path}"
       + unfinished * (path.name == PLANNED_FILE)
     )
-  print(f"In all: {sentence}")
+  print(f"In all, for {len(plans)} run(s): {sentence}")
 
 
-def _reports(path: Path) -> list[Path]:
-  """One for each run: its release's, or else that of its plan."""
-  if path.is_file():
-    return [path]
-  planned = [
-    p for p in path.rglob(PLANNED_FILE) if not (p.parent / "release" / FILE).exists()
-  ]
-  released = [p for p in path.rglob(FILE) if p.parent.name != "release.partial"]
-  if not (found := sorted(planned + released)):
-    problem = f"holds no {FILE}" if path.exists() else "does not exist"
-    raise UsageError(f"{path} {problem}. Name a run's folder, a release or a report.")
+def _reports(name: str) -> list[Path]:
+  path = Path(os.path.expanduser(name))  # noqa: PTH111 (It never raises.)
+  try:
+    found = [path] if path.is_file() else list(_search(path, set()))
+  except OSError as error:  # To skip it would understate the total.
+    raise UsageError(
+      f"{error.filename} cannot be read: {error.strerror}. Mend that, or name each run's "
+      "folder, release or report."
+    ) from None
+  if not found:
+    raise UsageError(f"{path} holds no {FILE}. Name a run's folder or a release.")
   return found
+
+
+def _search(folder: Path, seen: set[Path]) -> Iterator[Path]:
+  """One report for each run, also behind links: its release's, or else its plan's."""
+  entries = {path.name: path for path in sorted(folder.iterdir())}
+  if PLANNED_FILE in entries:
+    released = folder / "release" / FILE
+    yield released if released.exists() else entries[PLANNED_FILE]
+    for part in ("private", "release", "release.partial"):
+      entries.pop(part, None)
+  elif FILE in entries:
+    yield entries[FILE]
+  seen.add(folder.resolve())
+  for path in entries.values():
+    if stat.S_ISDIR(path.stat().st_mode) and path.resolve() not in seen:
+      yield from _search(path, seen)
 
 
 def _fields(plan: PrivacyPlan) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from dpgeo.gradients.microbatches import clipped_sum
 from dpgeo.privacy.ledger import find_mechanism, spent
 from dpgeo.privacy.noise import NoiseState
 from dpgeo.transforms.adapters import get_pairs, lora_factors
-from dpgeo.trees import Tree
+from dpgeo.trees import Tree, widen
 
 _AT_ONCE = 2000
 _MOST_OBSERVED = 4096
@@ -49,6 +49,7 @@ def audit_gradients(
   Args:
     tx: a chain that starts with `privatize`, and has no `axis_name`.
     params: a few dozen numbers in leaves of every kind that `tx` treats apart.
+      Narrower ones are audited in float32.
     runs: how many have the canary, and how many do not.
     confidence: the chance that the bound is true.
     seed: draws the canary, and each run's secret and lots.
@@ -58,7 +59,7 @@ def audit_gradients(
   canary_key, fitting_key, *keys = jax.random.split(
     jax.random.key(checks.integer("seed", seed, minimum=0)), 4
   )
-  params = jax.tree.map(jnp.asarray, params)
+  params = jax.tree.map(lambda x: widen(jnp.asarray(x)), params)
   state = tx.init(params)
   plan = spent(state).plan
   if (observed := plan.steps * len(_observe(params, state))) > _MOST_OBSERVED:
@@ -134,7 +135,8 @@ def _simulator(
     )
     signs = (-1.0) ** jnp.arange(plan.steps)[:, None]
     drawn = present & jax.random.bernoulli(lots_key, plan.sampling_rate, signs.shape)
-    return jax.lax.scan(step, (params, own), (signs, drawn))[1].ravel()
+    seen = jax.lax.scan(step, (params, own), (signs, drawn))[1]
+    return jnp.where(jnp.isfinite(_observe(params, state))[None], seen, 0).ravel()
 
   return simulate
 
@@ -161,6 +163,11 @@ def _discriminant(
     for present in (True, False)
   )
   shift = np.mean(included - excluded, axis=0)
+  if not shift.any():
+    raise checks.UsageError(
+      "The canary had no effect, so the audit would test nothing. Give the chain a "
+      "learning rate above zero, and a plan with larger lots."
+    )
   scale = np.hypot(excluded.std(axis=0), shift) + 1e-30
   centred = (excluded - excluded.mean(axis=0)) / scale
   # Updates repeat the moments, up to rounding, so Σ is singular.

@@ -1,8 +1,6 @@
 """Text canaries: random records, of which a fair coin puts half into one real run."""
 
 import dataclasses
-import secrets
-import tempfile
 import time
 from pathlib import Path
 
@@ -28,19 +26,21 @@ _LENGTH, _AT_ONCE = 16, 32
 
 def audit_texts(
   config: ConfigDict,
+  workdir: str | Path,
   *,
   canaries: int = 1000,
   confidence: float = 0.95,
   seed: int = 0,
   data_dir: str | Path | None = None,
 ) -> Audit:
-  """Trains `config` with canaries, and looks for them in the release, which it deletes.
+  """Trains `config` with canaries, and looks for them in the release.
 
-  A canary's score is the fall in its NLL. The result derives from a run on the config's
-  records, so publishing it spends that run's ε.
+  A canary's score is the fall in its NLL. The run spends ε like any other on the
+  config's records, and resumes like one.
 
   Args:
     config: the settings of `dpgeo.training.train`.
+    workdir: the run's folder.
     canaries: how many are made. Those left out stay in the plan as empty records.
     confidence: the chance that the bound is true.
     seed: draws the canaries and the coins.
@@ -52,7 +52,8 @@ def audit_texts(
   check_config(config)
   if jax.process_count() > 1:
     raise checks.UsageError("An audit runs in one process. Start just one.")
-  began, split_secret = time.monotonic(), secrets.randbits(128)
+  began, folder = time.monotonic(), RunFolder(workdir)
+  split_secret = folder.split_secret()
   job = Job.prepare(config, data_dir, split_secret, spare_units=canaries)
   made, chosen = _canaries(job, canaries, rng), rng.random(canaries) < 0.5
 
@@ -63,12 +64,8 @@ def audit_texts(
     )
     return _nll(loaded.pretrained.model, made)
 
-  with tempfile.TemporaryDirectory(prefix="dpgeo-audit-") as workdir:
-    folder = RunFolder(workdir)
-    results = carry_out(
-      _planted(job, made, chosen), config, folder, split_secret, began
-    )
-    scores = nll(job.config.model.name) - nll(folder.release)
+  results = carry_out(_planted(job, made, chosen), config, folder, split_secret, began)
+  scores = nll(job.config.model.name) - nll(folder.release)
   included, excluded = scores[chosen], scores[~chosen]
   return Audit(
     lower_bound=bounds.from_one_run(included, excluded, results["delta"], confidence),

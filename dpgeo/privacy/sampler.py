@@ -1,8 +1,10 @@
 """Poisson lots: the sampling that the accountant assumes."""
 
+import hashlib
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 from scipy import stats
@@ -44,7 +46,34 @@ def poisson_lots(
       "row of it once. Give each all the data, key=dpgeo.shared_key() and sharding=."
     )
   lots = whole_lots(plan, data, key, start)
-  return lots if sharding is None else (_spread(lot, sharding) for lot in lots)
+  if sharding is None:
+    return lots
+  if jax.process_count() > 1:
+    _check_shared(plan, data, key, start, sharding)
+  return (_spread(lot, sharding) for lot in lots)
+
+
+def _check_shared(
+  plan: PrivacyPlan,
+  data: Tree,
+  key: Array | None,
+  start: int,
+  sharding: jax.NamedSharding,
+) -> None:
+  """Processes that fed parts of different lots could each feed the same example."""
+  digest = hashlib.sha256(repr((plan, start)).encode())
+  for x in jax.tree.leaves(
+    (randomness.new_secret(key, randomness.Stream.SAMPLING), data)
+  ):
+    digest.update(np.ascontiguousarray(x).view(np.uint8).data)
+  everywhere = (
+    len({d.process_index for d in sharding.device_set}) == jax.process_count()
+  )
+  if not (processes.agree(digest.hexdigest()) and everywhere):
+    raise checks.UsageError(
+      "The processes would not share one lot. Give each the same plan, key and start, "
+      "the same data in the same order, and a sharding over all their devices."
+    )
 
 
 def _spread(lot: tuple[Tree, np.ndarray], sharding: jax.NamedSharding) -> Tree:
@@ -81,6 +110,17 @@ def whole_lots(
     return _padded(data, members, rows)
 
   return map(lot, range(start, plan.steps))
+
+
+def generators() -> str:
+  """A digest that changes if JAX or NumPy would draw other noise or lots from a key."""
+  plan = PrivacyPlan(
+    num_examples=10**5, lot_size=50, steps=1, noise_multiplier=1.0, delta=1e-5
+  )
+  key = randomness.step_key(jnp.ones(2, jnp.uint32), np.uint32(1))
+  ((lot, mask),) = whole_lots(plan, np.arange(10**5), key, 0)
+  bits = jax.random.bits(jax.random.split(key)[1], (2, 3), jnp.uint32)
+  return hashlib.sha256(repr((lot[mask].tolist(), bits.tolist())).encode()).hexdigest()
 
 
 def padded_rows(plan: PrivacyPlan) -> int:

@@ -52,7 +52,7 @@ class Cell:
     if problems:
       raise checks.UsageError(
         f"{run.root} does not fit this sweep: {'; '.join(problems)}. Undo that, or "
-        "move that one folder away to run it again."
+        "move that one folder away to run it again. `dpgeo budget` needs both."
       )
     return True
 

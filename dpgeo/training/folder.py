@@ -119,7 +119,7 @@ class RunFolder:
   @contextlib.contextmanager
   def releasing(self) -> Iterator[Path]:
     """A folder to fill, which then becomes `release` in one step."""
-    partial = self.private / "release.partial"
+    partial = self.root / "release.partial"  # private/ may be on another disk.
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:

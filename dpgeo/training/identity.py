@@ -1,7 +1,6 @@
 """What must stay the same when a run resumes."""
 
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ import numpy as np
 from dpgeo import checks, processes
 from dpgeo.data.tokens import Corpus
 from dpgeo.models import hub
+from dpgeo.privacy import sampler
 from dpgeo.training.config import flatten
 from dpgeo.training.job import Job
-from dpgeo.training.microbatching import Microbatch
 from dpgeo.version import __version__
 
 # These change speed and reporting, not the result.
@@ -32,39 +31,43 @@ _FREE = (
 _PATHS = ("data.eval", "data.train", "model.name")
 
 
-def identify(job: Job, model_folder: Path) -> dict[str, Any]:
+def identify(job: Job) -> dict[str, Any]:
   """A run's settings and fingerprints. Keep them private: a hash confirms a guess."""
-  model = hashlib.sha256()
-  for path in [model_folder / "config.json", *hub.weight_files(model_folder)]:
-    with path.open("rb") as file:
-      model.update(hashlib.file_digest(file, "sha256").digest())
   return {
     "settings": {k: v for k, v in flatten(job.config).items() if k not in _PATHS},
     "fingerprints": {
-      "the model": model.hexdigest(),
       "the training data": _digest(job.train, job.members),
       "the held-out data": _digest(job.held_out),
+      # Steps that are taken again must have the lots and the noise that they had.
+      "the random generator of JAX or NumPy": sampler.generators(),
     },
   }
 
 
-def check_shared(
-  current: dict[str, Any], job: Job, microbatches: Sequence[Microbatch]
-) -> None:
+def model_fingerprint(folder: Path) -> str:
+  """Of a model's config and weights."""
+  digest = hashlib.sha256()
+  for path in [folder / "config.json", *hub.weight_files(folder)]:
+    with path.open("rb") as file:
+      digest.update(hashlib.file_digest(file, "sha256").digest())
+  return digest.hexdigest()
+
+
+def check_same_job(job: Job, notes: dict[str, Any]) -> None:
+  """`check_shared`, for all that shapes what the processes will send each other."""
+  check_shared(
+    {
+      "the settings": notes["settings"],
+      **notes["fingerprints"],
+      "the model": repr(job.outline.pretrained.model.config),
+      "the plan": repr(job.plan),
+      "their versions of dpgeo or JAX": [__version__, jax.__version__],
+    }
+  )
+
+
+def check_shared(parts: dict[str, Any]) -> None:
   """Refuses processes that would not run one and the same mechanism."""
-  parts = {
-    "the settings": current["settings"],
-    **current["fingerprints"],
-    # Each process derives the lots and its part of the noise for itself.
-    "their versions of dpgeo, JAX or NumPy": [
-      __version__,
-      jax.__version__,
-      np.__version__,
-    ],
-    "jax_threefry_partitionable": jax.config.values["jax_threefry_partitionable"],
-    "the plan": repr(job.plan),
-    "the microbatches": repr(microbatches),
-  }
   for name, value in parts.items():
     if not processes.agree(value):
       raise checks.UsageError(

@@ -100,7 +100,7 @@ class Loop:
         state, diagnostics = advance(state, self.base, batch, mask, self.job.rate)
         running.append((step, epsilon, diagnostics))
         evaluates = due(step, settings.eval_every)
-        stops = must_stop(step)
+        stops = must_stop()
         saves = stops or due(step, settings.checkpoint_every)
         # The host waits only for the step before, so the device always has work.
         while len(running) > (0 if evaluates or saves or not ends else 1):

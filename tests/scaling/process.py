@@ -11,6 +11,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax._src.lib import xla_client
 
 import dpgeo
@@ -44,6 +45,12 @@ def own_loop(*joining):
 
   where = jax.NamedSharding(mesh, jax.P("data"))
   (lot,) = dpgeo.poisson_lots(plan, np.eye(11, dtype="f"), key=key, sharding=where)
+  for own_key, data in (
+    (jax.random.key(int(own)), np.ones(11)),
+    (key, np.full(11, own)),
+  ):
+    with pytest.raises(dpgeo.UsageError, match="would not share one lot"):
+      dpgeo.poisson_lots(plan, data.astype("f"), key=own_key, sharding=where)
   with jax.set_mesh(mesh):
     print("counts:", np.negative(np.asarray(step(*lot))).tolist())
 

@@ -3,6 +3,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import jax
 import pytest
 from safetensors.numpy import load_file
 
@@ -65,7 +66,7 @@ def test_a_run_that_died_while_releasing_releases_the_same_weights(
 ):
   run = shutil.copytree(runs[0], tmp_path / "run")
   (run / "results.json").unlink()
-  (run / "release").rename(run / "private" / "release.partial")
+  (run / "release").rename(run / "release.partial")
   training.train(tiny_config(tiny_gpt2, **SETTINGS), run)
   assert_same_outputs(run, runs[0])
 
@@ -103,6 +104,16 @@ def test_a_changed_microbatch_size_changes_only_the_rounding(tiny_gpt2, runs, br
   training.train(config, broken)
   name = "release/adapter_model.safetensors"
   assert_close(*(load_file(run / name) for run in (broken, runs[0])), 1e-4)
+
+
+def test_resuming_under_another_generator_is_refused(tiny_gpt2, broken):
+  with (
+    jax.threefry_partitionable(False),
+    pytest.raises(
+      dpgeo.UsageError, match="random generator of JAX or NumPy has changed"
+    ),
+  ):
+    training.train(tiny_config(tiny_gpt2, **SETTINGS), broken)
 
 
 def flip_a_bit(path):

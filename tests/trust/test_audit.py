@@ -179,6 +179,22 @@ def test_a_chain_of_your_own_with_a_key_and_sampled_lots():
     audit_gradients(tx, np.ones(5000, np.float32))
 
 
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_narrow_parameters_and_infinite_settings_are_really_audited(dtype):
+  tx = optax.chain(
+    dpgeo.privatize(worst_case(50), clip_norm=100.0),
+    optax.inject_hyperparams(optax.clip)(max_delta=math.inf),
+    optax.adam(1e-3),
+  )
+  assert audit_gradients(tx, jnp.ones(4, dtype), runs=2000).lower_bound > 4
+
+
+def test_an_audit_that_could_not_fail_is_refused():
+  tx = dpgeo.dp_sgd(0.0, worst_case(), clip_norm=1.0)
+  with pytest.raises(dpgeo.UsageError, match="no effect"):
+    audit_gradients(tx, jnp.ones(4), runs=100)
+
+
 @pytest.mark.parametrize("bound", [bounds.from_many_runs, bounds.from_one_run])
 def test_randomised_response_is_bounded_closely_and_rarely_too_high(bound):
   rng, found = np.random.default_rng(0), []
@@ -205,7 +221,9 @@ def test_text_canaries_are_found_without_privacy_and_not_with_it(
     "train.steps": 20,
     "train.checkpoint_every": 0,
   }
-  found = audit_texts(tiny_config(tiny_gpt2, **settings), canaries=200)
+  found = audit_texts(
+    tiny_config(tiny_gpt2, **settings), tmp_path / "run", canaries=200
+  )
   assert len(found.scores_in) + len(found.scores_out) == 200
   assert found.lower_bound > 2 if math.isinf(epsilon) else not found.refutes
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -54,6 +55,20 @@ def test_runs_add_up_like_one_longer_run_and_count_once(tmp_path, capsys):
   )
 
 
+def test_no_run_behind_a_link_is_missed(tmp_path, capsys):
+  runs, plan = tmp_path / "runs", make_plan(0.9, 100, 1)
+  write_run(runs / "plain", plan)
+  (runs / "linked").symlink_to(write_run(tmp_path / "far", plan))
+  (runs / "moved").mkdir()
+  (runs / "moved/release").symlink_to(write_run(tmp_path / "disk", plan) + "/release")
+  shutil.copy(runs / "moved/release/privacy.json", runs / "moved/planned_privacy.json")
+  (runs / "plain/loop").symlink_to(runs)
+  assert len(total(capsys, runs)["runs"]) == 3
+  shutil.rmtree(tmp_path / "far")
+  assert cli.main(["budget", str(runs)]) == 2
+  assert "linked cannot be read" in capsys.readouterr().err
+
+
 def test_one_run_without_privacy_spoils_all(tmp_path, capsys):
   for sigma in (0, 1):
     write_run(tmp_path / str(sigma), make_plan(sigma, 10, 2))
@@ -91,7 +106,8 @@ def test_wrong_use(tmp_path, capsys):
     ([a, b], "do not add up"),
     ([a, "--steps=3"], "Leave out --steps"),
     ([a, "--delta=2"], "delta=2.0"),
-    ([a, tmp_path / "gone"], "does not exist"),
+    ([a, tmp_path / "gone"], "No such file"),
+    (["~nobody-at-all/run"], "No such file"),
     ([tmp_path / "empty"], "holds no privacy.json"),
     ([tmp_path / "list.json"], "not a JSON object"),
   ):

@@ -49,7 +49,7 @@ def test_a_finished_run_is_reported_checked_and_used(config, capsys):
   before, stored = contents(Path("finished")), read_json(Path("finished/results.json"))
   assert training.train(config, "finished") == stored
   assert cli.main(["budget", "finished"]) == 0
-  assert f"In all: {stored['guarantee']}" in capsys.readouterr().out
+  assert f"for 1 run(s): {stored['guarantee']}" in capsys.readouterr().out
   assert cli.main(["generate", "--workdir=finished", "--prompt=cough"]) == 0
   assert cli.main(["merge", "--workdir=finished", "--output=merged"]) == 0
   assert read_json(Path("merged/privacy.json"))["epsilon"] == stored["epsilon"]
