@@ -118,8 +118,8 @@ def _reports(name: str) -> list[Path]:
     found = [path] if path.is_file() else list(_search(path, set()))
   except OSError as error:  # To skip it would understate the total.
     raise UsageError(
-      f"{error.filename} cannot be read: {error.strerror}. Mend that, or name each run's "
-      "folder, release or report."
+      f"{error.filename} cannot be read: {error.strerror}. Mend that, or name each "
+      "run's folder, release or report."
     ) from None
   if not found:
     raise UsageError(f"{path} holds no {FILE}. Name a run's folder or a release.")

@@ -66,9 +66,7 @@ def _check_shared(
     (randomness.new_secret(key, randomness.Stream.SAMPLING), data)
   ):
     digest.update(np.ascontiguousarray(x).view(np.uint8).data)
-  everywhere = (
-    len({d.process_index for d in sharding.device_set}) == jax.process_count()
-  )
+  everywhere = sharding.num_devices == jax.device_count()
   if not (processes.agree(digest.hexdigest()) and everywhere):
     raise checks.UsageError(
       "The processes would not share one lot. Give each the same plan, key and start, "

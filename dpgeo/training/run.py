@@ -55,7 +55,7 @@ def carry_out(
   job: Job, config: ConfigDict, folder: RunFolder, split_secret: int, began: float
 ) -> dict[str, Any]:
   """`train`, from the point at which the records are read. `config` is the user's."""
-  notes = identity.identify(job) | {"history": []}
+  notes = identity.identify(job)
   identity.check_same_job(job, notes)
   pretrained = build.model(job.config, job.mesh)
   state, base = initial_state(pretrained.model, job.recipe(job.rate))
@@ -63,6 +63,7 @@ def carry_out(
   notes["fingerprints"]["the model"] = weights
   microbatches, longest = job.microbatches(state, base), job.longest(state, base)
   identity.check_shared({"the model": weights, "the microbatches": repr(microbatches)})
+  notes["history"] = []
 
   with contextlib.ExitStack() as stack, folder.within_space():
     on_first(lambda: stack.enter_context(folder.claimed()))

@@ -17,7 +17,7 @@ _ASKED = itertools.count(1)
 
 @contextlib.contextmanager
 def on_request() -> Iterator[Callable[[], bool]]:
-  """Gives a function that says whether to stop after this step, alike in all processes."""
+  """Gives a function that tells all processes alike whether this step is the last."""
   if jax.process_count() > 1:  # JAX has caught the signal since they joined.
     listens = jax.config.values["jax_enable_preemption_service"]
     yield (
