@@ -18,7 +18,6 @@ import dpgeo
 from dpgeo.experiments import cli
 from dpgeo.privacy import randomness
 from dpgeo.training import loop, microbatching
-from tests.helpers import make_plan
 
 
 def fixed_secrets(first=0):
@@ -34,7 +33,10 @@ def own_loop(*joining):
     address, int(count), int(own), coordinator_bind_address=address
   )
   mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
-  plan, key = make_plan(1e-3, 11, 1, 11), dpgeo.shared_key()
+  plan = dpgeo.PrivacyPlan(
+    num_examples=11, lot_size=11, steps=1, noise_multiplier=1e-3, delta=1e-5
+  )
+  key = dpgeo.shared_key()
   tx, params = dpgeo.dp_sgd(11.0, plan, clip_norm=1.0, key=key), np.zeros(11, "f")
   summed = dpgeo.clipped_sum(jax.numpy.vdot, microbatch_size=2, replica_axes="data")
 
