@@ -15,7 +15,7 @@ RECORDS = 1_000_000
 def main() -> None:
   slowest = 0.0
   for epsilon, steps, lot in itertools.product(
-    (0.01, 1, 30, 1000), (1, 1000, 1_000_000), (10, 10_000, RECORDS)
+    (0.01, 1, 30, 1000), (1, 1000, 1_000_000), (10, 10_000, 300_000, RECORDS)
   ):
     began = time.perf_counter()
     try:

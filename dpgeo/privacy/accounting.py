@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import dp_accounting
 import numpy as np
+from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy import optimize
 
 from dpgeo import checks
@@ -24,6 +25,9 @@ MIN_NOISE = 0.03
 MAX_NOISE = 1e6
 
 _STOCK_GRID = 1e-4  # dp-accounting's default.
+
+# The number of steps at each σ and sampling rate.
+_Lots = collections.Counter[tuple[float, float]]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,24 +44,12 @@ def composed(
   runs: Sequence[tuple[float, float, int]], delta: float, accountant: str
 ) -> float:
   """`epsilon` for several runs on the same examples: each has its σ, rate and steps."""
-  lots: collections.Counter[tuple[float, float]] = collections.Counter()
+  lots: _Lots = collections.Counter()
   for sigma, rate, steps in runs:
     lots[sigma, rate] += steps
   if min(sigma for sigma, _ in lots) < MIN_NOISE:
     return math.inf
-  events = [
-    dp_accounting.SelfComposedDpEvent(
-      dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma)),
-      steps,
-    )
-    for (sigma, rate), steps in lots.items()
-  ]
-  event = dp_accounting.ComposedDpEvent(events)
-  if accountant == "rdp":
-    return _rdp_epsilon(event, delta, lots.total())
-  grids = [_grid(*kind) for kind in lots]
-  grid = max(min(grids), max(grids) / 8)  # The widest loss must not need many more.
-  return _pld_epsilon(event, delta - sum(map(pld_error, lots.values())), grid)
+  return (_rdp_epsilon if accountant == "rdp" else _pld_epsilon)(lots, delta)
 
 
 def noise_multiplier(
@@ -101,37 +93,52 @@ def pld_error(steps: int) -> float:
   return 1e-14 + 1e-16 * steps
 
 
-def _pld_epsilon(run: dp_accounting.DpEvent, delta: float, grid: float) -> float:
-  if delta <= 0:
+def _pld_epsilon(lots: _Lots, delta: float) -> float:
+  if (delta := delta - sum(map(pld_error, lots.values()))) <= 0:
     return math.inf
-  ledger = dp_accounting.pld.PLDAccountant(value_discretization_interval=grid)
-  ledger.compose(run)
+  grids = [_grid(*kind, steps) for kind, steps in lots.items()]
+  grid = max(min(grids), max(grids) / 8)  # The widest loss must not need many more.
+  loss = pld.identity(grid)
+  for kind, steps in lots.items():
+    loss = loss.compose(_step_loss(*kind, grid).self_compose(steps))
   with np.errstate(over="ignore"):
-    found = float(ledger.get_epsilon(delta))
+    found = float(loss.get_epsilon_for_delta(delta))
   if 700 < found < 750 or math.isinf(found):
     # Here e^-ε is subnormal, and get_epsilon divides by it. δ(ε) has no such trouble.
-    certified = (e for e in range(700, 751) if ledger.get_delta(e) <= delta)
+    certified = (e for e in range(700, 751) if loss.get_delta_for_epsilon(e) <= delta)
     return float(next(certified, math.inf))
   return found
 
 
-def _rdp_epsilon(run: dp_accounting.DpEvent, delta: float, steps: int) -> float:
+def _step_loss(sigma: float, rate: float, grid: float) -> pld.PrivacyLossDistribution:
+  """Made dense: to compose a sparse one, dp-accounting first computes size**steps."""
+  step = pld.from_gaussian_mechanism(
+    sigma, sampling_prob=rate, value_discretization_interval=grid
+  )
+  sides = [step._pmf_remove] if step._symmetric else [step._pmf_remove, step._pmf_add]
+  return pld.PrivacyLossDistribution(*(side.to_dense_pmf() for side in sides))
+
+
+def _rdp_epsilon(lots: _Lots, delta: float) -> float:
   def keep(record: logging.LogRecord) -> bool:
     # Orders whose series diverges are skipped, which can only raise ε.
     return "_compute_log_a_frac" not in str(record.msg)
 
   logger = logging.getLogger("absl")
   logger.addFilter(keep)
+  ledger = dp_accounting.rdp.RdpAccountant()
   try:
-    ledger = dp_accounting.rdp.RdpAccountant().compose(run)
+    for (sigma, rate), steps in lots.items():
+      noise = dp_accounting.GaussianDpEvent(sigma)
+      ledger.compose(dp_accounting.PoissonSampledDpEvent(rate, noise), steps)
   finally:
     logger.removeFilter(keep)
   # A divergence that has rounded to zero or below would be read as ε = 0.
-  divergences = np.maximum(ledger.rdp, 0) + 1e-15 * steps
+  divergences = np.maximum(ledger.rdp, 0) + 1e-15 * lots.total()
   return float(dp_accounting.rdp.compute_epsilon(ledger.orders, divergences, delta)[0])
 
 
-def _grid(sigma: float, rate: float) -> float:
+def _grid(sigma: float, rate: float, steps: int) -> float:
   """The spacing on which PLD holds the privacy loss.
 
   Every spacing gives an upper bound on ε. It is tight when the spacing is well below
@@ -147,4 +154,5 @@ def _grid(sigma: float, rate: float) -> float:
   else:
     span = float(np.logaddexp(0, largest_loss + math.log(rate / (1 - rate))))
   tight = min(spread / 32, span / 4_000)
-  return max(tight, span / 50_000, min(_STOCK_GRID, spread / 2))
+  composable = spread * min(math.sqrt(steps) / 25_000, 1 / 16)  # A long run's is wider.
+  return max(tight, span / 50_000, composable, min(_STOCK_GRID, spread / 2))
