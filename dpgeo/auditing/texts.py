@@ -57,8 +57,8 @@ def audit_texts(
   job = Job.prepare(config, data_dir, split_secret, spare_units=canaries)
   if (epochs := job.plan.steps * job.plan.sampling_rate) < 1:
     checks.notify(
-      f"Warning: a canary is drawn {epochs:.2g} times on average, so this audit can find "
-      "next to nothing. Raise train.steps or privacy.lot_size, or use fewer records."
+      f"Warning: a canary is drawn {epochs:.2g} times on average, so this audit can "
+      "find little. Raise train.steps or privacy.lot_size, or use fewer records."
     )
   made, chosen = _canaries(job, canaries, rng), rng.random(canaries) < 0.5
 

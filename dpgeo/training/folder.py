@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import secrets
 import shutil
@@ -93,7 +94,12 @@ class RunFolder:
 
   @contextlib.contextmanager
   def within_space(self) -> Iterator[None]:
-    """Says what to do if the disk fills."""
+    """Says what to do if the disk fills, in place of the traces that Orbax logs."""
+
+    def other_matter(record: logging.LogRecord) -> bool:
+      return not _FULL.search(logging.Formatter().format(record))
+
+    logging.getLogger("absl").addFilter(other_matter)
     try:
       yield
     except Exception as error:
@@ -103,6 +109,8 @@ class RunFolder:
         f"The disk is full at {self.root} ({cause[0]}). Free some space, or move the "
         "folder to a larger disk. The same command then resumes from its checkpoint."
       ) from error
+    finally:
+      logging.getLogger("absl").removeFilter(other_matter)
 
   def check_shared(self) -> None:
     """Refuses processes that do not all see the folder that the first has claimed."""
