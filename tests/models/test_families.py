@@ -77,6 +77,7 @@ def test_gemma_3_4b_s_sparse_config_gives_transformers_shapes(tmp_path):
   expected = oracle.transformers.AutoConfig.from_pretrained(tmp_path).text_config
   with oracle.torch.device("meta"):
     count = oracle.transformers.Gemma3ForCausalLM(expected).num_parameters()
+  count += -expected.vocab_size % 128 * expected.hidden_size  # The embedding's padding.
   assert sum(x.size for x in jax.tree.leaves(nnx.state(pretrained.model))) == count
   found, rope = pretrained.model.config, expected.rope_parameters
   assert found.windows == tuple(

@@ -172,7 +172,7 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_warns(tiny_gpt2, tmp_path
   out, err = train(model, data, "--dry-run", f"--workdir={tmp_path}/run", **settings)
   assert contents(tmp_path) == before
   assert 'reads  "a\\n\\u001b\\n"\n  learns "b<|endoftext|>"' in out
-  assert "GB  a microbatch of 4 × 64 tokens" in out
+  assert "GB  a microbatch of 1 × 64 tokens" in out  # No more than a lot.
   for part in (
     "from 10 records",
     "at least 1/N",
