@@ -16,6 +16,7 @@ from dpgeo.data.vocabulary import Vocabulary
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.models.pretrained import outline
 from tests.data.files import chat, write_lines
+from tests.mirrors import skip_unless_served
 
 END = "<|endoftext|>"
 
@@ -179,10 +180,34 @@ def test_what_a_layout_would_leave_out_is_named(encode):
     encode([{"messages": chat("a", "<think></think>")}], chat_template="</think>")
 
 
+def gpt2_with_chatml(transformers, folder):
+  name = "distilbert/distilgpt2"
+  tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+  tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
+  tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+  tokenizer.chat_template = (
+    "{% for turn in messages %}"
+    "<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>{{ '\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
+  )
+  tokenizer.save_pretrained(folder)
+  transformers.AutoConfig.from_pretrained(
+    name, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id
+  ).save_pretrained(folder)
+  return str(folder)
+
+
+def smollm2_instruct(transformers, folder):
+  skip_unless_served(name := "HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
+  return name
+
+
 @pytest.mark.hub
-def test_a_real_chat_template_gives_transformers_tokens(tmp_path):
+@pytest.mark.parametrize("model", [gpt2_with_chatml, smollm2_instruct])
+def test_a_chat_template_gives_transformers_tokens(model, tmp_path):
   transformers = pytest.importorskip("transformers")
-  name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+  name = model(transformers, tmp_path / "model")
   reference = transformers.AutoTokenizer.from_pretrained(name)
   vocabulary = TextModel.of(outline(name, None, "float32", ())).vocabulary
   talks = [

@@ -10,6 +10,7 @@ from flax import nnx
 
 import dpgeo
 from dpgeo.models.pretrained import outline
+from tests.mirrors import skip_unless_served
 from tests.models import oracle
 from tests.models.oracle import gap, load, load_ours, ours, save_random, theirs
 
@@ -27,6 +28,8 @@ def edit_config(folder, edit):
   "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
 )
 def test_real_models(name):
+  if "SmolLM2" in name:
+    skip_unless_served(name)
   pretrained, reference = load_ours(name), load(name)
   ids = np.array(pretrained.tokenizer().encode(TEXT).ids)
   assert gap(ours(pretrained.model, ids), theirs(reference, ids)) < 1e-3
