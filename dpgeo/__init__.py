@@ -4,7 +4,7 @@ from dpgeo.baselines import dp_adamw, dp_ffa, dp_lamb, dp_lora_plus, dp_lora_rit
 from dpgeo.checks import UsageError
 from dpgeo.geometry.newton_schulz import NewtonSchulz
 from dpgeo.gradients.microbatches import Diagnostics, clipped_sum
-from dpgeo.optimizers import dp_adam, dp_muon, dp_muon_bc, dp_sgd, prism
+from dpgeo.optimizers import dp_adam, dp_muon, dp_muon_bc, dp_sgd, prism, prism_muon
 from dpgeo.privacy.clipping import ClippedSum, clip_and_sum
 from dpgeo.privacy.ledger import Spent, spent
 from dpgeo.privacy.mechanism import privatize
@@ -16,11 +16,14 @@ from dpgeo.privacy.rule import PerMatrix
 from dpgeo.privacy.sampler import poisson_lots
 from dpgeo.transforms.adam import scale_by_adam_bc
 from dpgeo.transforms.adapters import lora_factors
+from dpgeo.transforms.averaging import average_weights, averaged
+from dpgeo.transforms.disk import disk_filter, two_point
 from dpgeo.transforms.muon import (
   hidden_matrices,
   scale_by_newton_schulz,
   scale_by_newton_schulz_bc,
   scale_to_adam_rms,
+  shrink_noise,
 )
 from dpgeo.transforms.prism import (
   add_decayed_factors,
@@ -31,6 +34,13 @@ from dpgeo.transforms.prism import (
 )
 from dpgeo.transforms.rite import scale_by_rite
 from dpgeo.transforms.starts import random_start, spectral_start
+from dpgeo.transforms.tangent_muon import (
+  scale_by_tangent_newton_schulz,
+  scale_by_tangent_newton_schulz_bc,
+  scale_tangent_to_adam_rms,
+  shrink_tangent_noise,
+  tangent_momentum,
+)
 from dpgeo.transforms.trust import scale_by_layer_trust_ratio
 from dpgeo.version import __version__
 
@@ -45,8 +55,11 @@ __all__ = [
   "__version__",
   "add_decayed_factors",
   "add_noise",
+  "average_weights",
+  "averaged",
   "clip_and_sum",
   "clipped_sum",
+  "disk_filter",
   "dp_adam",
   "dp_adamw",
   "dp_ffa",
@@ -62,6 +75,7 @@ __all__ = [
   "noise_stddev",
   "poisson_lots",
   "prism",
+  "prism_muon",
   "privacy_report",
   "privatize",
   "random_start",
@@ -72,9 +86,16 @@ __all__ = [
   "scale_by_newton_schulz_bc",
   "scale_by_rank_adam",
   "scale_by_rite",
+  "scale_by_tangent_newton_schulz",
+  "scale_by_tangent_newton_schulz_bc",
+  "scale_tangent_to_adam_rms",
   "scale_to_adam_rms",
   "shared_key",
+  "shrink_noise",
+  "shrink_tangent_noise",
   "spectral_start",
   "spent",
   "tangent_coordinates",
+  "tangent_momentum",
+  "two_point",
 ]

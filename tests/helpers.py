@@ -7,7 +7,7 @@ import optax
 import dpgeo
 
 KEY = jax.random.key(0)
-OPTIMIZERS = ["dp_sgd", "dp_adam", "dp_muon", "dp_muon_bc", "prism"]
+OPTIMIZERS = ["dp_sgd", "dp_adam", "dp_muon", "dp_muon_bc", "prism", "prism_muon"]
 BASELINES = ["dp_adamw", "dp_lamb", "dp_ffa", "dp_lora_plus", "dp_lora_rite"]
 
 

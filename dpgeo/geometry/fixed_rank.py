@@ -57,6 +57,14 @@ class Point(NamedTuple):
     return Pair(dot(self.u, root), dot(self.v, root))
 
 
+class Tangent(NamedTuple):
+  """The tangent vector UKVᵀ + U⊥Vᵀ + UV⊥ᵀ, whose three terms are orthogonal."""
+
+  k: Float[Array, "r r"]
+  u_perp: Float[Array, "m r"]
+  v_perp: Float[Array, "n r"]
+
+
 def frame(factors: Pair) -> Frame:
   """Orthonormal bases of both factors."""
   return Frame(*cholesky_qr(factors.a), *cholesky_qr(factors.b))
@@ -69,7 +77,7 @@ def coordinates(at: Frame, grads: Pair) -> Pair:
   """
   x = dot(grads.a, triangular_inverse(at.r_b))
   y = dot(grads.b, triangular_inverse(at.r_a))
-  return Pair(x, _reject(y, at.q_b))
+  return Pair(x, reject(y, at.q_b))
 
 
 def locate(factors: Pair) -> Point:
@@ -82,28 +90,36 @@ def locate(factors: Pair) -> Point:
 def lift(factors: Pair, tangent: Pair) -> Pair:
   """The step (D_A, D_B) of the balanced factors along the coordinates (X, Y).
 
-  D_A B̄ᵀ + Ā D_Bᵀ is the tangent vector, and the step has no part along the gauge. What
-  noise put in Y along Q_B is not tangent and is dropped, which leaves r(m+n−r)
+  What noise put in Y along Q_B is not tangent and is dropped, which leaves r(m+n−r)
   dimensions.
   """
-  at, (u, s, v, o) = frame(factors), locate(factors)
+  at, point = frame(factors), locate(factors)
+  u, v = point.u, point.v
   x, y = dot(tangent.a, dot(at.q_b.T, v)), dot(tangent.b, dot(at.q_a.T, u))
-  h = dot(u.T, x) / (s[:, None] + s[None, :])
-  root = jnp.sqrt(s)[None, :]
+  return join(point, Tangent(dot(u.T, x), reject(x, u), reject(y, v)))
+
+
+def join(point: Point, tangent: Tangent) -> Pair:
+  """The step for which D_A B̄ᵀ + Ā D_Bᵀ is `tangent`, with no part along the gauge."""
+  u, s, v, o = point
+  h, root = tangent.k / (s[:, None] + s[None, :]), jnp.sqrt(s)[None, :]
   return Pair(
-    dot(dot(u, h) * root + _reject(x, u) / root, o),
-    dot(dot(v, h.T) * root + _reject(y, v) / root, o),
+    dot(dot(u, h) * root + tangent.u_perp / root, o),
+    dot(dot(v, h.T) * root + tangent.v_perp / root, o),
   )
+
+
+def split(point: Point, step: Pair) -> Tangent:
+  """The three terms of D_A B̄ᵀ + Ā D_Bᵀ, which is xVᵀ + Uyᵀ."""
+  u, s, v, o = point
+  x, y = (dot(d, o.T) * jnp.sqrt(s)[None, :] for d in step)
+  return Tangent(dot(u.T, x) + dot(y.T, v), reject(x, u), reject(y, v))
 
 
 def retract(point: Point, step: Pair) -> Point:
   """The rank-r matrix nearest to Z + D_A B̄ᵀ + Ā D_Bᵀ, from a 2r×2r core."""
-  u, s, v, o = point
+  (u, s, v, _), (k, u_perp, v_perp) = point, split(point, step)
   r = len(s)
-  # The step is xVᵀ + Uyᵀ = UKVᵀ + U⊥Vᵀ + UV⊥ᵀ.
-  x, y = (dot(d, o.T) * jnp.sqrt(s)[None, :] for d in step)
-  k = dot(u.T, x) + dot(y.T, v)
-  u_perp, v_perp = _reject(x, u), _reject(y, v)
   r_u, r_v = (map_eigenvalues(jnp.sqrt, dot(w.T, w)) for w in (u_perp, v_perp))
 
   core = jnp.block([[jnp.diag(s) + k, r_v.T], [r_u, jnp.zeros_like(k)]])
@@ -120,7 +136,7 @@ def _aligned(u: Array, s: Array, v: Array, target: Pair) -> Point:
   return Point(u, s, v, polar(overlap))
 
 
-def _reject(x: Array, basis: Array) -> Array:
+def reject(x: Array, basis: Array) -> Array:
   """(I − QQᵀ)X."""
   return x - dot(basis, dot(basis.T, x))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 
 from dpgeo import checks
 from dpgeo.geometry.linalg import dot
+from dpgeo.trees import Tree
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _MOST_GROWTH = 1000
@@ -61,18 +63,24 @@ def orthogonalize(
 def orthogonalize_debiased(
   m: Float[Array, "m n"], probes: Float[Array, "J m n"], settings: NewtonSchulz
 ) -> Float[Array, "m n"]:
-  """2Q(M) − (1/2J)·Σ_j [Q(M + P_j) + Q(M − P_j)].
+  """`debiased` for Q of a whole matrix."""
+  return debiased(lambda x: orthogonalize(x, settings), m, probes)
+
+
+def debiased(q: Callable[[Tree], Tree], m: Tree, probes: Tree) -> Tree:
+  """2Q(M) − (1/2J)·Σ_j [Q(M + P_j) + Q(M − P_j)], for probes along a leading axis.
 
   Noise of standard deviation ρ in M biases Q(M) by O(ρ²). Probes P_j ~ N(0, ρ²I) add
   that bias a second time, and extrapolating back leaves O(ρ⁴).
   """
 
-  def add_pair(total: Array, probe: Array) -> tuple[Array, None]:
-    pair = orthogonalize(m + probe, settings) + orthogonalize(m - probe, settings)
-    return total + pair, None
+  def add_pair(total: Tree, probe: Tree) -> tuple[Tree, None]:
+    above, below = (q(jax.tree.map(op, m, probe)) for op in (jnp.add, jnp.subtract))
+    return jax.tree.map(lambda t, x, y: t + (x + y), total, above, below), None
 
-  probed, _ = jax.lax.scan(add_pair, jnp.zeros_like(m), probes)
-  return 2 * orthogonalize(m, settings) - probed / (2 * len(probes))
+  probed, _ = jax.lax.scan(add_pair, jax.tree.map(jnp.zeros_like, m), probes)
+  count = len(jax.tree.leaves(probes)[0])
+  return jax.tree.map(lambda x, total: 2 * x - total / (2 * count), q(m), probed)
 
 
 def _iterate(

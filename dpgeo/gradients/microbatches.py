@@ -111,7 +111,7 @@ def _accumulate(
   order = jnp.argsort(~mask, stable=True)  # The kept rows come first.
 
   def one_example(row: Int[Array, ""]) -> Any:
-    example = jax.tree.map(lambda x: x[row], batch)
+    example = jax.tree.map(lambda x: jnp.asarray(x)[row], batch)
     extra = {} if key is None else {"key": jax.random.fold_in(key, row)}
     return differentiate(lambda p: loss(p, example, *frozen, **extra))
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 from dpgeo import checks
 from dpgeo.privacy import devices
 from dpgeo.privacy.plan import PrivacyPlan
-from dpgeo.privacy.rule import ClipRule, Coordinates, PerMatrix, make_rule
+from dpgeo.privacy.rule import ClipRule, Coordinates, PerMatrix, is_automatic, make_rule
 from dpgeo.privacy.sampler import padded_rows
 from dpgeo.trees import Tree, path_name, widen
 
@@ -83,6 +83,8 @@ def sum_clipped(
     [g.squared_norms(len(b)) for g, b in zip(leaves, rule.blocks, strict=True)], mask
   )
   totals = [g.weighted_sum(scale) for g, scale in zip(leaves, scales, strict=True)]
+  if rule.automatic:
+    totals = [rule.gain * total for total in totals]
   return totals, mask & (jnp.concatenate(scales, axis=1) < 1).any(axis=1)
 
 
@@ -102,8 +104,10 @@ def clip_and_sum(
   recognise a padded batch that comes without its mask.
   """
   bound = check_clip_norm(clip_norm)
-  if not isinstance(clipping, PerMatrix):
-    checks.choice("clipping", clipping, ("global", "per_matrix"))
+  if is_automatic(clipping) and math.isinf(bound):
+    raise checks.UsageError(
+      "Automatic clipping scales every gradient to clip_norm, which is inf. Use 1."
+    )
 
   def init(params: Tree) -> ClipRule:
     rule = make_rule(params, bound, clipping, coordinates)
@@ -200,6 +204,6 @@ def check_same_rule(found: ClipRule, expected: ClipRule) -> None:
   if found != expected:
     raise checks.UsageError(
       f"This ClippedSum (clip_norm={found.bound:g}) was clipped for another optimizer "
-      f"(here clip_norm={expected.bound:g}; blocks and coordinates must match too). "
+      f"(here clip_norm={expected.bound:g}; clipping and coordinates must match too). "
       "Give dpgeo.clipped_sum the state of the optimizer that takes the sum."
     )

@@ -29,7 +29,8 @@ def privatize(
     key: makes the noise repeatable, for tests. By default each `init` takes a new
       secret from the operating system.
     axis_name: the `pmap` or `shard_map` axis over which a lot is split.
-    clipping: "global", "per_matrix" or a `PerMatrix`.
+    clipping: "global", "per_matrix" or a `PerMatrix`; or "automatic", which scales each
+      example by C/(‖g‖ + 0.01), so that C only multiplies the result.
     coordinates: given the parameters, returns a function that maps one example's
       gradient to the coordinates in which it is clipped and noised.
   """

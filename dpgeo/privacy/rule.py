@@ -16,6 +16,10 @@ from dpgeo.trees import Tree, path_name
 # params → (one example's gradient → a pytree of the same shapes, to clip and noise).
 Coordinates: TypeAlias = Callable[[Tree], Callable[[Tree], Tree]]
 
+CLIPPINGS = ("global", "per_matrix", "automatic")
+# γ of automatic clipping, as Bu et al. (2023) recommend it.
+_STABILITY = 0.01
+
 
 @dataclasses.dataclass(frozen=True)
 class PerMatrix:
@@ -32,11 +36,14 @@ class PerMatrix:
     weights: a pytree like the parameters, or a function that makes one from them, with
       each matrix's w: a number, or an array over its stacked layers.
     rest_weight: w of the block of all other leaves.
+    automatic: normalises each block to its bound, as `clipping="automatic"` does the
+      whole, with γ divided among the blocks like the bound.
   """
 
   matrices: Callable[[Tree], Tree] | None = None
   weights: Tree = None
   rest_weight: float = 1.0
+  automatic: bool = False
 
 
 @jax.tree_util.register_static
@@ -50,6 +57,7 @@ class ClipRule:
     blocks: for each leaf, its block, or one block for each stacked layer.
     block_bounds: the bound of each block. Their squares add up to C².
     coordinates: applied to each example's gradient before it is clipped.
+    automatic: scales each example by C/(‖g‖ + γ), and not by min(1, C/‖g‖).
     padded_rows: the size of a batch from `poisson_lots`, if it is known.
   """
 
@@ -58,14 +66,20 @@ class ClipRule:
   blocks: tuple[tuple[int, ...], ...] = dataclasses.field(repr=False)
   block_bounds: tuple[float, ...] = dataclasses.field(repr=False)
   coordinates: Coordinates | None
+  automatic: bool = False
   padded_rows: int | None = dataclasses.field(default=None, repr=False, compare=False)
+
+  @property
+  def gain(self) -> float:
+    """Multiplies the sum, so that `scales` never exceed one and nothing overflows."""
+    return self.bound / _STABILITY if self.automatic else 1.0
 
   def scales(
     self,
     squared_norms: list[Float[Array, "examples _"]],
     mask: Bool[Array, " examples"],
   ) -> list[Float[Array, "examples _"]]:
-    """For each leaf, the factors min(1, bound/norm) of its blocks.
+    """For each leaf, the factors of its blocks. Each brings the norm within bound/gain.
 
     An example that is masked, or has any norm that is not finite, gets zeros.
     """
@@ -75,7 +89,12 @@ class ClipRule:
     ).T
     norms, bounds = jnp.sqrt(squares), jnp.array([self.block_bounds], squares.dtype)
     keep = mask & jnp.isfinite(norms).all(axis=1)
-    scale = jnp.where(keep[:, None], jnp.where(norms > bounds, bounds / norms, 1), 0)
+    if self.automatic:
+      gammas = bounds / self.gain
+      scale = gammas / (norms + gammas)
+    else:
+      scale = jnp.where(norms > bounds, bounds / norms, 1)
+    scale = jnp.where(keep[:, None], scale, 0)
     return [scale[:, np.array(blocks)] for blocks in self.blocks]
 
 
@@ -86,8 +105,10 @@ def make_rule(
   shapes = tuple(jnp.shape(x) for x in jax.tree.leaves(params))
   if not shapes:
     raise checks.UsageError("params holds no arrays. Pass the parameters to train.")
-  if clipping == "global":
-    return ClipRule(bound, shapes, ((0,),) * len(shapes), (bound,), coordinates)
+  automatic = is_automatic(clipping)
+  if clipping in ("global", "automatic"):
+    whole = ((0,),) * len(shapes)
+    return ClipRule(bound, shapes, whole, (bound,), coordinates, automatic)
   spec = clipping if isinstance(clipping, PerMatrix) else PerMatrix()
 
   weights: list[float] = []
@@ -99,7 +120,15 @@ def make_rule(
   if not all(own_blocks):
     weights.append(checks.number("rest_weight", spec.rest_weight, 0))
   bounds = tuple(bound * w / math.hypot(*weights) for w in weights)
-  return ClipRule(bound, shapes, blocks, bounds, coordinates)
+  return ClipRule(bound, shapes, blocks, bounds, coordinates, automatic)
+
+
+def is_automatic(clipping: str | PerMatrix) -> bool:
+  """Whether short gradients are scaled up, too."""
+  if isinstance(clipping, PerMatrix):
+    return bool(clipping.automatic)
+  checks.choice("clipping", clipping, CLIPPINGS)
+  return clipping == "automatic"
 
 
 def _matrix_weights(params: Tree, spec: PerMatrix) -> list[list[float]]:

@@ -47,7 +47,7 @@ class Cell:
     problems = ["it lacks config.json or release/privacy.json"]
     if run.finished():
       stored = flatten(run.stored_config())
-      del stored[RATE], stored["seed"]
+      stored |= {name: self.settings[name] for name in (RATE, "seed")}
       problems = identity.changed_settings(stored, self.settings)
     if problems:
       raise checks.UsageError(

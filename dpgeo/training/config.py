@@ -14,7 +14,8 @@ from dpgeo.models.lora import STARTS
 from dpgeo.privacy.accounting import ACCOUNTANTS
 from dpgeo.privacy.plan import check_epsilon
 from dpgeo.privacy.report import json_number
-from dpgeo.training.recipe import FOR_ADAPTERS, OPTIMIZERS, SCHEDULES
+from dpgeo.privacy.rule import CLIPPINGS
+from dpgeo.training.recipe import FOR_ADAPTERS, ON_THE_MANIFOLD, OPTIMIZERS, SCHEDULES
 
 
 def default_config() -> ConfigDict:
@@ -58,6 +59,10 @@ def default_config() -> ConfigDict:
         "learning_rate": FieldReference(2e-3),
         "schedule": "constant",
         "warmup_steps": 0,
+        "average_decay": placeholder(float),
+        "disk": False,
+        "disk_kappa": 0.7,
+        "disk_gamma": 0.5,
         # Each optimizer takes those of the rest that it has, and that are set.
         "weight_decay": placeholder(float),
         "adam_learning_rate": placeholder(float),
@@ -73,6 +78,8 @@ def default_config() -> ConfigDict:
           "normalization": "frobenius",
         },
         "match_adam_rms": True,
+        "denoise": placeholder(float),
+        "bias_correction": False,
         "probes": 1,
         "correct_for": "buffer",
         "floor": "constant",
@@ -144,7 +151,7 @@ def check_config(config: ConfigDict) -> None:
     ("optimizer.name", OPTIMIZERS),
     ("optimizer.schedule", SCHEDULES),
     ("privacy.accountant", ACCOUNTANTS),
-    ("privacy.clipping", ("global", "per_matrix")),
+    ("privacy.clipping", CLIPPINGS),
   ):
     checks.choice(name, config[name], options)
   cap = config.data.max_records_per_person
@@ -161,10 +168,10 @@ def check_config(config: ConfigDict) -> None:
     raise checks.UsageError(
       f"lora.rank=0, but {config.optimizer.name} trains adapters. Use a rank ≥ 1."
     )
-  if config.optimizer.name == "prism" and config.lora.start == "zero":
+  if config.optimizer.name in ON_THE_MANIFOLD and config.lora.start == "zero":
     raise checks.UsageError(
-      "lora.start='zero' gives lora_b = 0, from which prism cannot move. Use "
-      "'spectral' or 'random'."
+      f"lora.start='zero' gives lora_b = 0, from which {config.optimizer.name} cannot "
+      "move. Use 'spectral' or 'random'."
     )
 
 

@@ -11,7 +11,7 @@ from dpgeo import checks, processes
 from dpgeo.data.tokens import Corpus
 from dpgeo.models import hub
 from dpgeo.privacy import sampler
-from dpgeo.training.config import flatten
+from dpgeo.training.config import default_config, flatten
 from dpgeo.training.job import Job
 from dpgeo.version import __version__
 
@@ -92,7 +92,12 @@ def check_resumable(
 
 
 def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-  """A phrase for each setting that matters and differs."""
+  """A phrase for each setting that matters and differs.
+
+  A setting that is newer than what was stored was then, in effect, at its default.
+  """
+  defaults = flatten(default_config())
+  stored = {name: defaults[name] for name in current if name in defaults} | stored
   return [
     f"{name} was {value!r} and is now {current.get(name)!r}"
     for name, value in stored.items()

@@ -129,7 +129,7 @@ class Loop:
     cost = spent(state.optimizer)
     row = {"step": cost.steps, "epsilon": json_number(cost.epsilon)}
     if self.job.held_out is not None:
-      model = self.base.merge(state.params, state.lora_start)
+      model = self.base.merge(*state.trained())
       # The size shows in the NLL's rounding, so the training records must not set it.
       longest = Bucket(*[self.job.held_out.max_length] * 2)
       size = self.job.microbatch(longest, state, self.base).size

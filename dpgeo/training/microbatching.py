@@ -51,6 +51,7 @@ class Footprint:
     trained: bytes of the trained weights.
     adapters: whether those are adapters, whose gradients are written out.
     people: whether a unit is several records, whose gradients are too.
+    points: at how many sets of weights each unit is differentiated.
   """
 
   model: DecoderConfig
@@ -58,11 +59,13 @@ class Footprint:
   trained: int
   adapters: bool
   people: bool
+  points: int = 1
 
   def of(self, microbatch: Microbatch) -> int:
     """Bytes, with room for every bucket's sum, the noise and the update."""
     bucket, size, remat = microbatch
-    return self.resident + 6 * self.trained + size * self._unit(bucket, remat)
+    units = self.points * size * self._unit(bucket, remat)
+    return self.resident + (5 + self.points) * self.trained + units
 
   def _unit(self, bucket: Bucket, remat: bool) -> int:
     c, (length, targets) = self.model, bucket

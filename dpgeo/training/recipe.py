@@ -12,7 +12,10 @@ from dpgeo import baselines, checks, optimizers
 from dpgeo.geometry.newton_schulz import NewtonSchulz
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.rule import PerMatrix
+from dpgeo.transforms import chains
+from dpgeo.transforms.averaging import average_weights
 from dpgeo.transforms.chains import Optimizer
+from dpgeo.transforms.disk import disk_filter
 from dpgeo.transforms.muon import hidden_matrices
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -21,13 +24,15 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
   "dp_muon": optimizers.dp_muon,
   "dp_muon_bc": optimizers.dp_muon_bc,
   "prism": optimizers.prism,
+  "prism_muon": optimizers.prism_muon,
   "dp_adamw": baselines.dp_adamw,
   "dp_lamb": baselines.dp_lamb,
   "dp_ffa": baselines.dp_ffa,
   "dp_lora_plus": baselines.dp_lora_plus,
   "dp_lora_rite": baselines.dp_lora_rite,
 }
-FOR_ADAPTERS = ("prism", "dp_ffa", "dp_lora_plus", "dp_lora_rite")
+ON_THE_MANIFOLD = ("prism", "prism_muon")
+FOR_ADAPTERS = (*ON_THE_MANIFOLD, "dp_ffa", "dp_lora_plus", "dp_lora_rite")
 # Each takes a number of steps, and starts from one.
 SCHEDULES: dict[str, Callable[[int], optax.Schedule]] = {
   "constant": lambda _: optax.constant_schedule(1.0),
@@ -42,6 +47,7 @@ class Recipe:
 
   Attributes:
     options: the optimizer's other arguments, those of the mechanism among them.
+    disk: DiSK's κ and γ, if it is on.
   """
 
   name: str
@@ -49,6 +55,8 @@ class Recipe:
   options: tuple[tuple[str, Any], ...]
   schedule: str
   warmup_steps: int
+  disk: tuple[float, float] | None = None
+  average_decay: float | None = None
 
   @classmethod
   def of(cls, config: ConfigDict, plan: PrivacyPlan) -> Self:
@@ -65,12 +73,21 @@ class Recipe:
     options["clipping"] = config.privacy.clipping
     if options["clipping"] == "per_matrix":  # The same blocks under every optimizer.
       options["clipping"] = PerMatrix(hidden_matrices)
+    if settings.disk and options.get("subtract_noise"):
+      raise checks.UsageError(
+        "optimizer.subtract_noise would take away more noise than optimizer.disk "
+        "leaves. Turn one of them off."
+      )
+    if settings.average_decay is not None:
+      checks.hyperparameter("optimizer.average_decay", settings.average_decay, 1)
     recipe = cls(
       settings.name,
       plan,
       tuple(options.items()),
       settings.schedule,
       settings.warmup_steps,
+      (settings.disk_kappa, settings.disk_gamma) if settings.disk else None,
+      settings.average_decay,
     )
     recipe(rate)  # Refuses wrong settings before any weights are loaded.
     return recipe
@@ -80,7 +97,13 @@ class Recipe:
     options = dict(self.options)
     if "adam_learning_rate" in options:
       options["adam_learning_rate"] = self._peaking(options["adam_learning_rate"])
-    return OPTIMIZERS[self.name](self._peaking(rate), self.plan, **options)
+    tx: Any = OPTIMIZERS[self.name](self._peaking(rate), self.plan, **options)
+    if self.disk:
+      mechanism, *rest = tx.links
+      tx = chains.chain(mechanism, disk_filter(*self.disk), *rest)
+    if self.average_decay is not None:
+      tx = chains.chain(*tx.links, average_weights(self.average_decay))
+    return tx
 
   def _peaking(self, rate: Any) -> optax.Schedule:
     warmup, steps = self.warmup_steps, self.plan.steps

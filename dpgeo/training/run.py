@@ -108,7 +108,7 @@ def _begin(
 
 
 def _release(loop: Loop, state: RunState, pretrained: Pretrained) -> None:
-  job, trained = loop.job, (state.params, state.lora_start)
+  job, trained = loop.job, state.trained()
   report = job.report(state.optimizer)
   if job.mesh:
     trained = jax.tree.map(to_host, trained)

@@ -23,6 +23,9 @@ from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import LoRAStart
 from dpgeo.privacy import randomness
 from dpgeo.training.microbatching import Footprint, Microbatch, count_bytes
+from dpgeo.transforms import chains
+from dpgeo.transforms.averaging import AverageState, averaged
+from dpgeo.transforms.disk import DiskState, two_point
 from dpgeo.trees import Tree
 
 
@@ -33,6 +36,15 @@ class RunState(NamedTuple):
   lora_start: Tree  # An SVD may come out otherwise on the machine that resumes.
   optimizer: Tree
   sampling_secret: randomness.Secret
+
+  def trained(self) -> tuple[Tree, Tree]:
+    """For `Base.merge`: the weights to evaluate and release, averaged if they are."""
+    if (average := chains.find_state(self.optimizer, AverageState)) is None:
+      return self.params, self.lora_start
+    return _averaged(average, self.params), self.lora_start
+
+
+_averaged = jax.jit(averaged)
 
 
 class Base(NamedTuple):
@@ -102,6 +114,7 @@ def footprint(
     trained=whole if adapters or people else count_bytes(state.params),
     adapters=adapters,
     people=people,
+    points=2 if chains.find_state(state.optimizer, DiskState) else 1,
   )
 
 
@@ -140,15 +153,16 @@ def make_step(
   """
   buckets = [microbatch.bucket for microbatch in microbatches]
 
-  def gradient(microbatch: Microbatch, params: Tree) -> Callable[..., Any]:
+  def gradient(microbatch: Microbatch, params: Tree, disk: bool) -> Callable[..., Any]:
     replicas: Any = ()
     shards: Any = ()
     if mesh:  # Adapters are gathered once, before the first microbatch.
       replicas, shards = (
         (("data", "fsdp"), ()) if _are_adapters(params) else ("data", "fsdp")
       )
+    loss = functools.partial(unit_loss, microbatch=microbatch)
     return clipped_sum(
-      functools.partial(unit_loss, microbatch=microbatch),
+      two_point(loss) if disk else loss,
       microbatch_size=microbatch.size,
       # Adapters are always written out, and looking for outer products takes a while.
       strategy="dense" if _are_adapters(params) else "auto",
@@ -161,18 +175,18 @@ def make_step(
     state: RunState, base: Base, batch: Tokens, mask: Bool[Array, " rows"], rate: Array
   ) -> tuple[RunState, Diagnostics]:
     batch, mask, lora_start = sharding.replicated((batch, mask, state.lora_start), mesh)
-    params = state.params
+    params, disk = state.params, chains.find_state(state.optimizer, DiskState)
     if _are_adapters(params):
-      params = sharding.replicated(params, mesh)
+      params, disk = sharding.replicated((params, disk), mesh)
+    frozen = (disk, lora_start, base) if disk else (lora_start, base)
     counts = _extent(batch.is_target), batch.is_target.sum(axis=-1)
     own = first_fit(buckets, *(n.reshape(len(mask), -1).max(axis=1) for n in counts))
     parts = [
-      gradient(microbatch, params)(
+      gradient(microbatch, params, bool(disk))(
         params,
         state.optimizer,
         batch.cut(microbatch.bucket.length),
-        lora_start,
-        base,
+        *frozen,
         mask=mask & (own == i),
         # A fixed key will do: clipped_sum mixes in the secret, the step and the row.
         key=jax.random.key(0),

@@ -109,3 +109,11 @@ def map_adapters(
   """Calls `fn` on each adapter's arguments, in one batched call for each shape."""
   stacks = [jax.tree.leaves(first)[0].shape[:-2] for first in arguments[0]]
   return map_by_shape(fn, list(zip(*arguments, strict=True)), stacks, spread=spread)
+
+
+def map_steps(
+  fn: Callable[..., Pair], updates: Tree, params: Tree, *more: list[Tree]
+) -> Tree:
+  """`updates`, with each adapter's replaced by `fn(factors, update, *more)`."""
+  factors = get_pairs(required(params))
+  return set_pairs(updates, map_adapters(fn, factors, get_pairs(updates), *more))

@@ -1,6 +1,7 @@
 """One batched call for all matrices of one shape, whichever leaves they come from."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -42,6 +43,17 @@ def map_by_shape(
     for i, size, *own in zip(members, sizes, *parts, strict=True):
       results[i] = _restack(jax.tree.unflatten(structure, own), (size,), stacks[i])
   return results
+
+
+def numbered(tree: Tree) -> Tree:
+  """A number of its own for each matrix, and each layer of a stacked one."""
+  numbers = itertools.count()
+  return jax.tree.map(
+    lambda m: np.fromiter(numbers, np.int32, math.prod(m.shape[:-2])).reshape(
+      m.shape[:-2]
+    ),
+    tree,
+  )
 
 
 def _spread(fn: Callable[..., Tree]) -> Callable[..., Tree]:

@@ -1,7 +1,7 @@
 """The plumbing that the named optimizers share."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import optax
@@ -11,12 +11,32 @@ from dpgeo.trees import Tree, widen
 
 Link: TypeAlias = optax.GradientTransformation
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+_State = TypeVar("_State")
 
 
-def chain(*links: Link) -> Optimizer:
+class Chain(optax.GradientTransformationExtraArgs):
+  """An optimizer that remembers its links, so that the trainer can add to them."""
+
+  links: tuple[Link, ...]
+
+
+def chain(*links: Link) -> Chain:
   """`optax.chain`, with its state in float32 even for narrower parameters."""
   init, update = optax.chain(*links)
-  return Optimizer(lambda params: init(jax.tree.map(widen, params)), update)
+  made = Chain(lambda params: init(jax.tree.map(widen, params)), update)
+  made.links = links
+  return made
+
+
+def find_state(state: Tree, kind: type[_State]) -> _State | None:
+  """The state of one link, wherever it is in a chain's."""
+  nodes = jax.tree.leaves(state, lambda x: isinstance(x, kind))
+  found = [node for node in nodes if isinstance(node, kind)]
+  if len(found) > 1:
+    raise checks.UsageError(
+      f"This state holds {len(found)} of {kind.__name__}. Put that link in once."
+    )
+  return found[0] if found else None
 
 
 def route(rule: Callable[[Tree], Tree], *links: Link, rest: Link) -> Link:

@@ -1,25 +1,23 @@
 """The links of DP-Muon and DP-MuonBC (Kim and Fan, arXiv 2605.12994)."""
 
-import itertools
-import math
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from dpgeo import checks
+from dpgeo.geometry import noise_edge
 from dpgeo.geometry.newton_schulz import (
   NewtonSchulz,
   orthogonalize,
   orthogonalize_debiased,
 )
-from dpgeo.privacy import devices, randomness
-from dpgeo.transforms.batching import map_by_shape
+from dpgeo.privacy import devices
+from dpgeo.transforms.batching import map_by_shape, numbered
+from dpgeo.transforms.noise_level import with_noise_level, with_probes
 from dpgeo.trees import Tree, path_name, path_names, widen
 
 _NOT_HIDDEN = re.compile(
@@ -54,13 +52,6 @@ def scale_by_newton_schulz(
   return optax.stateless(update)
 
 
-class ProbeState(NamedTuple):
-  """The step count, and the stream that the probes are drawn from."""
-
-  count: Int[Array, ""]  # type: ignore[assignment]
-  secret: randomness.Secret
-
-
 def scale_by_newton_schulz_bc(
   noise_stddev: float,
   *,
@@ -86,46 +77,44 @@ def scale_by_newton_schulz_bc(
   probes = checks.integer("probes", probes)
   chosen = settings or NewtonSchulz()
 
-  def init(params: Tree) -> ProbeState:
-    del params
-    secret = randomness.new_secret(key, randomness.Stream.PROBES)
-    return ProbeState(jnp.zeros((), jnp.int32), secret)
-
-  def update(
-    updates: Tree, state: ProbeState, params: Tree = None
-  ) -> tuple[Tree, ProbeState]:
-    del params
-    t = optax.safe_increment(state.count)
-    rho = noise_stddev * jnp.sqrt((1 - momentum ** (2 * t)) / (1 - momentum**2))
-    draw = randomness.step_key(devices.from_first_device(state.secret, axis_name), t)
-
+  def update(updates: Tree, params: Tree, rho: Array, draw: Array) -> Tree:
     def debias(m: Array, number: Array) -> Array:
       u = jax.random.normal(
         jax.random.fold_in(draw, number), (probes, *m.shape), m.dtype
       )
       return orthogonalize_debiased(m, jnp.asarray(rho, m.dtype) * u, chosen)
 
-    return _map_matrices(debias, updates, _numbered(updates)), ProbeState(
-      t, state.secret
+    return _map_matrices(debias, updates, numbered(updates))
+
+  return with_probes(update, noise_stddev, momentum, key, axis_name)
+
+
+def shrink_noise(
+  noise_stddev: float, *, momentum: float = 0.0, strength: float = 1.0
+) -> optax.GradientTransformation:
+  """Shrinks each matrix's singular values up to ρ(√m + √n), where those of noise end.
+
+  It goes between the momentum and Newton–Schulz, which would lift them to the size of
+  the signal.
+
+  Args:
+    noise_stddev: τ, from `dpgeo.noise_stddev`.
+    momentum: β of the heavy-ball buffer, from which ρ follows.
+    strength: the share of those singular values that is removed, from 0 to 1.
+  """
+  checks.share("strength", strength)
+
+  def update(updates: Tree, params: Tree, rho: Array) -> Tree:
+    return _map_matrices(
+      lambda m: noise_edge.shrink(m, rho * noise_edge.edge(*m.shape), strength), updates
     )
 
-  return optax.GradientTransformation(init, update)
+  return with_noise_level(update, noise_stddev, momentum)
 
 
 def scale_to_adam_rms() -> optax.GradientTransformation:
   """Y ← 0.2·√max(m, n)·Y, so that Adam's learning rates carry over."""
   return optax.stateless_with_tree_map(lambda y, _: 0.2 * max(y.shape[-2:]) ** 0.5 * y)
-
-
-def _numbered(tree: Tree) -> Tree:
-  """A number of its own for each matrix, and each layer of a stacked one."""
-  numbers = itertools.count()
-  return jax.tree.map(
-    lambda m: np.fromiter(numbers, np.int32, math.prod(m.shape[:-2])).reshape(
-      m.shape[:-2]
-    ),
-    tree,
-  )
 
 
 def _map_matrices(fn: Callable[..., Array], tree: Tree, *rest: Tree) -> Tree:

@@ -19,7 +19,13 @@ from dpgeo import checks
 from dpgeo.geometry import fixed_rank
 from dpgeo.geometry.fixed_rank import Pair
 from dpgeo.geometry.linalg import dot, map_eigenvalues
-from dpgeo.transforms.adapters import get_pairs, map_adapters, required, set_pairs
+from dpgeo.transforms.adapters import (
+  get_pairs,
+  map_adapters,
+  map_steps,
+  required,
+  set_pairs,
+)
 from dpgeo.transforms.starts import check_start
 from dpgeo.trees import Tree
 
@@ -47,7 +53,8 @@ def lift_to_factors() -> optax.GradientTransformation:
     check_start(params)
     return optax.EmptyState()
 
-  return optax.GradientTransformation(init, _per_adapter(fixed_rank.lift).update)
+  lift = optax.stateless(functools.partial(map_steps, fixed_rank.lift))
+  return optax.GradientTransformation(init, lift.update)
 
 
 class RankAdamState(NamedTuple):
@@ -127,7 +134,7 @@ def add_decayed_factors(weight_decay: float) -> optax.GradientTransformation:
       step, weight_decay, fixed_rank.locate(factors).factors()
     )
 
-  return _per_adapter(decay)
+  return optax.stateless(functools.partial(map_steps, decay))
 
 
 def retract() -> optax.GradientTransformation:
@@ -140,13 +147,4 @@ def retract() -> optax.GradientTransformation:
     new = fixed_rank.retract(fixed_rank.locate(factors), step).factors()
     return Pair(new.a - factors.a, new.b - factors.b)
 
-  return _per_adapter(move)
-
-
-def _per_adapter(fn: Callable[[Pair, Pair], Pair]) -> optax.GradientTransformation:
-  """The stateless link that replaces each adapter's update by `fn(factors, update)`."""
-  return optax.stateless(
-    lambda updates, params: set_pairs(
-      updates, map_adapters(fn, get_pairs(required(params)), get_pairs(updates))
-    )
-  )
+  return optax.stateless(functools.partial(map_steps, move))

@@ -87,7 +87,10 @@ MATES = [example(i, 1, 1, 1, "plain", ["head", "wide", "rest"], None) for i in (
 
 def make_sum(route, method, dtype):
   make = dpgeo.prism if method == "prism" else dpgeo.dp_sgd
-  clipping = "per_matrix" if method == "per_matrix" else "global"
+  clipping = {
+    "prism": "global",
+    "automatic blocks": dpgeo.PerMatrix(automatic=True),
+  }.get(method, method)
   state = make(1.0, make_plan(), clip_norm=CLIP_NORM, clipping=clipping).init(PARAMS)
   one = functools.partial(loss, dtype)
 
@@ -132,6 +135,9 @@ def shift(total, e):
     ("one_pass", "global", "float16"),
     ("one_pass", "per_matrix", "float32"),
     ("one_pass", "per_matrix", "bfloat16"),
+    ("vmap", "automatic", "float32"),
+    ("one_pass", "automatic", "float16"),
+    ("one_pass", "automatic blocks", "bfloat16"),
   ],
 )
 @given(e=EXAMPLES)

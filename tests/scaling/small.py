@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 
 import dpgeo
@@ -12,8 +13,16 @@ from dpgeo.training.microbatching import Microbatch
 from dpgeo.training.step import initial_state, make_step
 from tests.helpers import BASELINES, KEY, OPTIMIZERS, make_plan
 
-ALL = OPTIMIZERS + BASELINES
-WITH_ADAPTERS = ("prism", "dp_adamw", "dp_ffa", "dp_lora_plus", "dp_lora_rite")
+ALL = [*OPTIMIZERS, *BASELINES, "every_link"]
+WITH_ADAPTERS = (
+  "prism",
+  "prism_muon",
+  "every_link",
+  "dp_adamw",
+  "dp_ffa",
+  "dp_lora_plus",
+  "dp_lora_rite",
+)
 CLIP_NORM, LOT, ROWS, LENGTH = 0.1, 8, 24, 12
 CONFIG = models.DecoderConfig(
   vocab_size=100,
@@ -55,10 +64,18 @@ def lot(drawn):
   return Tokens(ids, is_target), rng.permutation(ROWS) < drawn
 
 
+def every_link(*arguments, **options):
+  mechanism, *rest = dpgeo.prism_muon(
+    *arguments, **options, clipping="automatic", denoise=0.5, bias_correction=True
+  ).links
+  return optax.chain(mechanism, dpgeo.disk_filter(), *rest, dpgeo.average_weights(0.5))
+
+
 def trainer(name, mesh, adapters=None, dtype="float32"):
   """The step, and its first two arguments."""
   plan = make_plan(0.05, LOT)
-  tx = getattr(dpgeo, name)(0.01, plan, clip_norm=CLIP_NORM, key=KEY)
+  make = every_link if name == "every_link" else getattr(dpgeo, name)
+  tx = make(0.01, plan, clip_norm=CLIP_NORM, key=KEY)
   adapters = name in WITH_ADAPTERS if adapters is None else adapters
   remat = bool(mesh) and mesh.shape["fsdp"] > 1
   step = make_step(lambda _: tx, (Microbatch(Bucket(LENGTH, LENGTH), 2, remat),), mesh)

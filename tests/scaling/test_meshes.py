@@ -39,7 +39,7 @@ def change(name, shape):
     state, diagnostics = step(state, base, *lot(drawn), 1.0)
     assert diagnostics.examples == drawn
   assert dpgeo.spent(state.optimizer).steps == 4
-  return flat(state.params) - before
+  return flat(state.trained()[0]) - before
 
 
 @pytest.mark.parametrize(("name", "shape"), list(cases()))

@@ -39,7 +39,7 @@ def test_each_optimizer_learns_and_reports_truthfully(tiny_gpt2, tmp_path, name)
     report["epsilon"] == make_plan(report["noise_multiplier"], 64, 6, 10_000).epsilon()
   )
   assert 7.92 <= report["epsilon"] == results["epsilon"] <= 8
-  prefix = "adapter_" if name == "prism" else ""
+  prefix = "adapter_" if name.startswith("prism") else ""
   assert {p.name for p in (tmp_path / "release").iterdir()} == {
     f"{prefix}config.json",
     f"{prefix}model.safetensors",
