@@ -258,7 +258,7 @@ def prism_muon(
   key: Array | None = None,
   axis_name: AxisName = None,
   clipping: str | PerMatrix = "global",
-  momentum: float = 0.9,
+  momentum: float = 0.6,
   newton_schulz: NewtonSchulz | None = None,
   match_adam_rms: bool = False,
   bias_correction: bool = False,

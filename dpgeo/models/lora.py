@@ -1,5 +1,6 @@
 """Low-rank adapters."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -42,6 +43,8 @@ class LoRA(nnx.Module):
     dropout: the share of inputs that are dropped when a call is given `rngs`.
     start: "spectral" for the top r singular directions of `weight`, "random" for a
       small random matrix of rank r, or "zero" for the usual B = 0.
+    start_scale: multiplies the start's singular values. Below one, its directions are
+      kept, but turn more readily towards those that the data needs.
     dtype: the type in which products run. The factors are float32.
     rngs: draws the random starts.
   """
@@ -54,6 +57,7 @@ class LoRA(nnx.Module):
     alpha: float | None = None,
     dropout: float = 0.0,
     start: str = "spectral",
+    start_scale: float = 1.0,
     dtype: DTypeLike = jnp.float32,
     rngs: nnx.Rngs,
   ) -> None:
@@ -63,6 +67,7 @@ class LoRA(nnx.Module):
     self.scale = 1.0 if alpha is None else checks.number("alpha", alpha, 0) / rank
     self.dropout = checks.number("dropout", dropout, 0, 1, ends="[)")
     self.dtype = dtype
+    root = checks.number("start_scale", start_scale, 0) ** 0.5
     if start == "spectral":
       a, b = starts.spectral(weight.astype(jnp.float32) / self.scale, rank)
     elif start == "random":
@@ -70,6 +75,8 @@ class LoRA(nnx.Module):
     else:
       a = jax.random.uniform(rngs.params(), (m, rank), jnp.float32, -1, 1) / m**0.5
       b = jnp.zeros((n, rank), jnp.float32)
+    if start != "zero":
+      a, b = a * root, b * root
     self.lora_a, self.lora_b = nnx.LoRAParam(a), nnx.LoRAParam(b.T)
     self.start_a = None if start == "zero" else LoRAStart(a.copy())
     self.start_b = None if start == "zero" else LoRAStart(b.T.copy())
@@ -117,6 +124,7 @@ def add_lora(
   alpha: float | None = None,
   dropout: float = 0.0,
   start: str = "spectral",
+  start_scale: float = 1.0,
   rngs: nnx.Rngs,
 ) -> None:
   """Gives a `LoRA` to each of a decoder's projections that `targets` names, in place.
@@ -150,9 +158,26 @@ def add_lora(
         alpha=alpha,
         dropout=dropout,
         start=start,
+        start_scale=start_scale,
         dtype=layer.dtype,
         rngs=rngs,
       )
+
+
+def adapted_rms(model: nnx.Module) -> float:
+  """The median adapted weight's root mean square, in units of its adapter's scale."""
+  layers = [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, Linear)]
+  squares = [
+    float(_mean_square(layer.kernel[...])) / layer.adapter.scale**2
+    for layer in layers
+    if layer.adapter is not None
+  ]
+  return statistics.median(squares) ** 0.5
+
+
+@jax.jit
+def _mean_square(x: Array) -> Float[Array, ""]:
+  return jnp.mean(jnp.square(x.astype(jnp.float32)))
 
 
 def _choose(targets: str | Sequence[str] | None, present: set[str]) -> set[str]:

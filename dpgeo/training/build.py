@@ -60,6 +60,7 @@ def adapt(config: ConfigDict, model: Decoder) -> None:
       alpha=config.lora.alpha,
       dropout=config.lora.dropout,
       start=config.lora.start,
+      start_scale=config.lora.start_scale,
       rngs=nnx.Rngs(config.seed),
     )
 

@@ -30,6 +30,7 @@ def default_config() -> ConfigDict:
         "dropout": 0.0,
         "targets": "",
         "start": "spectral",
+        "start_scale": 1.0,
       },
       "data": {
         "task": "clinic",
@@ -143,6 +144,7 @@ def check_config(config: ConfigDict) -> None:
     if config[name] is not None:
       checks.integer(name, config[name], minimum=minimum)
   checks.number("train.target_share", config.train.target_share, 0, 1, ends="(]")
+  checks.number("lora.start_scale", config.lora.start_scale, 0)
   check_epsilon("privacy.epsilon", config.privacy.epsilon)
   for name, options in (
     ("data.loss", LOSSES),

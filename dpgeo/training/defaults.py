@@ -1,29 +1,51 @@
-"""Settings left unset follow from N, which is public, and from nothing else."""
+"""Settings left unset follow from N, ε and the pretrained weights, which are public.
+
+docs/choosing.md has the measurements behind the constants.
+"""
 
 import copy
 import math
 
 from ml_collections import ConfigDict
 
+from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.training.config import lora_rank
 
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 5, 20, 1000
-_SMALLEST_LOT, _LARGEST_LOT = 64, 2048
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 5, 10, 1000
+_LARGEST_LOT = 2048
+_STRONGEST_SIGNAL = 1e4  # About the most at which rates were measured.
 
 
 def resolve(config: ConfigDict, num_examples: int) -> ConfigDict:
-  """A copy of `config` with its δ, lot size, steps and learning rate filled in."""
+  """A copy of `config` with its δ, lot size, steps and, if it can be, rate filled in."""
   config, n = copy.deepcopy(config), num_examples
   privacy, train = config.privacy, config.train
+  usual_lot = min(n, _LARGEST_LOT, round(_EPOCHS * math.sqrt(n)))
   if privacy.delta is None:
     privacy.delta = min(1e-5, float(f"1e-{len(str(10 * n - 1))}"))  # At most 1/(10N).
-  if privacy.lot_size is None:
-    privacy.lot_size = min(n, _LARGEST_LOT, max(_SMALLEST_LOT, round(2 * math.sqrt(n))))
   if train.steps is None:
-    steps = round(_EPOCHS * n / privacy.lot_size)
+    steps = round(_EPOCHS * n / (privacy.lot_size or usual_lot))
     train.steps = min(_MOST_STEPS, max(_FEWEST_STEPS, steps))
-  if config.optimizer.learning_rate is None:
+  if privacy.lot_size is None:
+    # More epochs of a small file are cheap, and help until σ, which grows with the lot
+    # and with 1/ε, is well above one.
+    worthwhile = min(n // 2, round(20 * min(privacy.epsilon, 8)))
+    privacy.lot_size = max(usual_lot, worthwhile)
+  if config.optimizer.learning_rate is None and config.optimizer.name != "prism_muon":
     # Noise then moves the weights equally far however many steps there are.
     scale = 0.04 if lora_rank(config) else 0.004
     config.optimizer.learning_rate = scale / math.sqrt(max(train.steps, 16))
   return config
+
+
+def prism_muon_rate(plan: PrivacyPlan, weight_rms: float) -> float:
+  """In proportion to the weights, and higher the less noise there is to gather."""
+  strength = min(signal(plan), _STRONGEST_SIGNAL) ** (1 / 3)
+  rate = 0.6 * weight_rms * strength / math.sqrt(max(plan.steps, _FEWEST_STEPS))
+  return float(f"{rate:.2g}")  # The same on a machine that rounds otherwise.
+
+
+def signal(plan: PrivacyPlan) -> float:
+  """b·√steps/σ: the clip norm over the noise that is left in the whole run's mean."""
+  sigma = plan.noise_multiplier
+  return plan.lot_size * math.sqrt(plan.steps) / sigma if sigma else math.inf

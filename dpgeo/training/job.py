@@ -1,7 +1,7 @@
 """All that a run settles before it loads any weights."""
 
+import copy
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +20,8 @@ from dpgeo.data.templates import Template
 from dpgeo.data.tokens import Corpus, Tokens
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.models import sharding
+from dpgeo.models.decoder import Decoder
+from dpgeo.models.lora import adapted_rms
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.report import describe, privacy_report
 from dpgeo.training import build, defaults, microbatching
@@ -29,7 +31,6 @@ from dpgeo.training.recipe import Recipe
 from dpgeo.training.step import Base, RunState, footprint
 from dpgeo.trees import Tree
 
-# Of b·√steps/σ: the clip norm over the noise that is left in the whole run's mean.
 _LEAST_SIGNAL = 50
 
 
@@ -38,7 +39,7 @@ class Job:
   """A run's data, plan and optimizer.
 
   Attributes:
-    config: the settings, with those that follow from N filled in.
+    config: the settings, with those that follow from N and ε filled in.
     label: says what the data is.
     outline: the model, without its weights.
     members: the numbers in `train` of each privacy unit's records.
@@ -99,10 +100,19 @@ class Job:
     job._announce(len(splits.eval))
     return job
 
+  def with_rate_for(self, model: Decoder) -> Self:
+    """With the default rate filled in, if it had to wait for the weights."""
+    if self.config.optimizer.learning_rate is not None:
+      return self
+    config, size = copy.deepcopy(self.config), adapted_rms(model)
+    config.optimizer.learning_rate = rate = defaults.prism_muon_rate(self.plan, size)
+    say(f"Learning rate {rate:g}, for weights whose root mean square is {size:.2g}.")
+    return dataclasses.replace(self, config=config)
+
   @property
   def rate(self) -> float:
-    """The peak learning rate."""
-    return self.config.optimizer.learning_rate
+    """The peak learning rate. Until it is known, one that serves to trace a step."""
+    return self.config.optimizer.learning_rate or 1.0
 
   @property
   def unit(self) -> str:
@@ -205,10 +215,11 @@ class Job:
         f"{held_out:,} records are held out, and their NLL is not covered by ε. "
         "data.eval_share=0 trains on all."
       )
+    rate = f"{self.rate:.2g}" if c.optimizer.learning_rate else "to suit the weights"
     say(
       f"Plan: {plan.steps:,} Poisson lots of about {plan.lot_size:,} from "
       f"{plan.num_examples:,} {plural}, σ = {plan.noise_multiplier:.4g}, learning rate "
-      f"{self.rate:.2g}. {describe(plan, unit=self.unit)}"
+      f"{rate}. {describe(plan, unit=self.unit)}"
     )
     if not plan.noise_multiplier:
       return
@@ -217,7 +228,7 @@ class Job:
         f"Warning: δ = {plan.delta:g} is at least 1/N, which would allow whole records "
         f"to be published. Set privacy.delta well below {1 / plan.num_examples:.2g}."
       )
-    if plan.lot_size * math.sqrt(plan.steps) < _LEAST_SIGNAL * plan.noise_multiplier:
+    if defaults.signal(plan) < _LEAST_SIGNAL:
       say(
         f"Warning: a lot of {plan.lot_size:,} is too small to learn much at this noise "
         "and length of run. Raise privacy.lot_size, train.steps or privacy.epsilon, or "

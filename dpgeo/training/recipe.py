@@ -66,7 +66,7 @@ class Recipe:
     options = {k: v for k, v in settings.items() if v is not None and k in taken}
     for name in {"learning_rate", "adam_learning_rate"} & options.keys():
       checks.number(f"optimizer.{name}", options[name], 0)
-    rate = options.pop("learning_rate")
+    options.pop("learning_rate", None)
     if "newton_schulz" in options:
       options["newton_schulz"] = NewtonSchulz(**options["newton_schulz"])
     options["clip_norm"] = config.privacy.clip_norm
@@ -89,7 +89,7 @@ class Recipe:
       (settings.disk_kappa, settings.disk_gamma) if settings.disk else None,
       settings.average_decay,
     )
-    recipe(rate)  # Refuses wrong settings before any weights are loaded.
+    recipe(1.0)  # Refuses wrong settings before any weights are loaded.
     return recipe
 
   def __call__(self, rate: Any) -> Optimizer:

@@ -58,6 +58,8 @@ def carry_out(
   notes = identity.identify(job)
   identity.check_same_job(job, notes)
   pretrained = build.model(job.config, job.mesh)
+  job = job.with_rate_for(pretrained.model)
+  notes["settings"]["optimizer.learning_rate"] = job.rate
   state, base = initial_state(pretrained.model, job.recipe(job.rate))
   weights = identity.model_fingerprint(pretrained.folder)
   notes["fingerprints"]["the model"] = weights

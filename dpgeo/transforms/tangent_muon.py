@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from dpgeo import checks
 from dpgeo.geometry import fixed_rank, tangent
@@ -27,12 +27,6 @@ from dpgeo.transforms.adapters import (
 from dpgeo.transforms.batching import numbered
 from dpgeo.transforms.noise_level import with_noise_level, with_probes
 from dpgeo.trees import Tree
-
-
-class StartSizeState(NamedTuple):
-  """For each adapter, the least singular value of Z at the start."""
-
-  sizes: list[Float[Array, "*layers"]]
 
 
 class TangentMomentumState(NamedTuple):
@@ -128,26 +122,3 @@ def scale_tangent_to_adam_rms() -> optax.GradientTransformation:
     return optax.tree.scale(0.2 * max(len(step.a), len(step.b)) ** 0.5, step)
 
   return optax.stateless(functools.partial(map_steps, scale))
-
-
-def scale_by_start_size() -> optax.GradientTransformation:
-  """Y ← s·Y, where s is the least singular value that the adapter started with.
-
-  After `spectral_start` that is the frozen weight's r-th. A rate is then a share of the
-  weight's own size, and means the same in models whose weights are larger or smaller.
-  """
-
-  def init(params: Tree) -> StartSizeState:
-    return StartSizeState(
-      map_adapters(lambda z: fixed_rank.locate(z).s[-1], get_pairs(params))
-    )
-
-  def update(
-    updates: Tree, state: StartSizeState, params: Tree = None
-  ) -> tuple[Tree, StartSizeState]:
-    del params
-    steps = zip(state.sizes, get_pairs(updates), strict=True)
-    scaled = [optax.tree.scale(s[..., None, None], step) for s, step in steps]
-    return set_pairs(updates, scaled), state
-
-  return optax.GradientTransformation(init, update)
