@@ -149,7 +149,9 @@ def on_quickstart(_: argparse.Namespace) -> Cases:
   """Half of its held-out notes choose the rate, and the others are the test."""
   config, notes = quickstart.get_config(), clinic.load("eval")
   config.data.max_eval_records = 32
-  test = notes.select([i for i, x in enumerate(notes.rows) if x not in notes.spread(32).rows])
+  test = notes.select(
+    [i for i, x in enumerate(notes.rows) if x not in notes.spread(32).rows]
+  )
   for name, (settings, rate, _) in ROWS.items():
     if rate:
       yield name, overridden(config, settings | {RATE: rate}), test, 3
@@ -167,7 +169,11 @@ def of_defaults(args: argparse.Namespace) -> Cases:
   for size, epsilon in itertools.product((300, 2000, 10_000), (8.0, 1.0)):
     config, test = on_e2e(args, size)
     config.privacy.epsilon, lot = epsilon, max(64, round(2 * size**0.5))
-    plan = {"lora.rank": 16, "privacy.lot_size": lot, "train.steps": round(5 * size / lot)}
+    plan = {
+      "lora.rank": 16,
+      "privacy.lot_size": lot,
+      "train.steps": round(5 * size / lot),
+    }
     name = f"N = {size}, ε = {epsilon:g}"
     yield f"{name}, defaults", config, test, 0
     prism = overridden(config, method("prism", 0.9, "spectral") | plan)

@@ -1,8 +1,9 @@
-"""PRISM on your own file at ε = 8. docs/finetune.md is the guide.
+"""prism_muon on your own file at ε = 8. docs/finetune.md is the guide.
 
     dpgeo train --config=finetune --config.data.train=notes.csv --workdir=run
 
-δ, the lot size, the steps and the learning rate follow from the number of records.
+δ, the lot size, the steps and the learning rate follow from the number of records, ε and
+the size of the pretrained weights.
 """
 
 from ml_collections import ConfigDict
@@ -13,6 +14,7 @@ from dpgeo.training import default_config
 def get_config() -> ConfigDict:
   config = default_config()
   config.model.name = "HuggingFaceTB/SmolLM2-135M"
+  config.lora.start_scale = 0.1
   config.data.task = ""
   config.data.eval_share = 0.05
   config.data.max_length = None
@@ -20,7 +22,7 @@ def get_config() -> ConfigDict:
   config.privacy.epsilon = 8.0
   config.privacy.delta = None
   config.privacy.lot_size = None
-  config.optimizer.name = "prism"
+  config.optimizer.name = "prism_muon"
   config.optimizer.learning_rate = None
   config.optimizer.schedule = "linear"
   config.train.steps = None

@@ -23,7 +23,6 @@ from dpgeo.transforms.muon import (
   scale_by_newton_schulz,
   scale_by_newton_schulz_bc,
   scale_to_adam_rms,
-  shrink_noise,
 )
 from dpgeo.transforms.prism import (
   add_decayed_factors,
@@ -38,7 +37,6 @@ from dpgeo.transforms.tangent_muon import (
   scale_by_tangent_newton_schulz,
   scale_by_tangent_newton_schulz_bc,
   scale_tangent_to_adam_rms,
-  shrink_tangent_noise,
   tangent_momentum,
 )
 from dpgeo.transforms.trust import scale_by_layer_trust_ratio
@@ -91,8 +89,6 @@ __all__ = [
   "scale_tangent_to_adam_rms",
   "scale_to_adam_rms",
   "shared_key",
-  "shrink_noise",
-  "shrink_tangent_noise",
   "spectral_start",
   "spent",
   "tangent_coordinates",

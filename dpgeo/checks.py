@@ -65,12 +65,6 @@ def hyperparameter(name: str, value: Any, high: float = math.inf) -> None:
     number(name, value, 0, high, ends="[)")
 
 
-def share(name: str, value: Any) -> None:
-  """Checks 0 ≤ `value` ≤ 1, unless it is an injected array."""
-  if not isinstance(value, jax.Array):
-    number(name, value, 0, 1, ends="[]")
-
-
 def choice(name: str, value: Any, options: Collection[str]) -> None:
   """Checks that `value` is one of `options`."""
   if not isinstance(value, str) or value not in options:

@@ -25,7 +25,6 @@ from dpgeo.transforms.muon import (
   scale_by_newton_schulz,
   scale_by_newton_schulz_bc,
   scale_to_adam_rms,
-  shrink_noise,
 )
 from dpgeo.transforms.prism import (
   add_decayed_factors,
@@ -38,7 +37,6 @@ from dpgeo.transforms.tangent_muon import (
   scale_by_tangent_newton_schulz,
   scale_by_tangent_newton_schulz_bc,
   scale_tangent_to_adam_rms,
-  shrink_tangent_noise,
   tangent_momentum,
 )
 from dpgeo.trees import Tree
@@ -114,7 +112,6 @@ def dp_muon(
   hidden: Callable[[Tree], Tree] | None = None,
   adam_learning_rate: optax.ScalarOrSchedule | None = None,
   weight_decay: float = 0.0,
-  denoise: float | None = None,
 ) -> chains.Optimizer:
   """DP-Muon: M ← βM + g̃ and W ← W − η·Q(M) for hidden matrices; Adam for the rest.
 
@@ -129,9 +126,7 @@ def dp_muon(
       by default `hidden_matrices`. They are also the blocks of "per_matrix".
     adam_learning_rate: the rate of the other leaves; by default `learning_rate`.
     weight_decay: decoupled, on every leaf.
-    denoise: the `strength` of `shrink_noise` on M, from 0 to 1. By default it is off.
   """
-  tau = noise_stddev(plan, clip_norm)
   hidden = hidden or hidden_matrices
   clipping = PerMatrix(hidden) if clipping == "per_matrix" else clipping
   return chains.chain(
@@ -141,7 +136,6 @@ def dp_muon(
     chains.route(
       hidden,
       chains.heavy_ball(momentum),
-      *_denoising(shrink_noise, denoise, tau, momentum),
       scale_by_newton_schulz(newton_schulz),
       scale_to_adam_rms() if match_adam_rms else optax.identity(),
       chains.decay(optax.add_decayed_weights, weight_decay),
@@ -167,7 +161,6 @@ def dp_muon_bc(
   weight_decay: float = 0.0,
   probes: int | None = None,
   correct_for: str = "buffer",
-  denoise: float | None = None,
 ) -> chains.Optimizer:
   """DP-MuonBC: DP-Muon, less the O(ρ²) bias that noise causes in Q(M), at the same ε.
 
@@ -177,7 +170,6 @@ def dp_muon_bc(
     correct_for: "buffer" takes ρ from all the noise in M, and "fresh" from this step's.
   """
   checks.choice("correct_for", correct_for, ("buffer", "fresh"))
-  tau = noise_stddev(plan, clip_norm)
   hidden = hidden or hidden_matrices
   clipping = PerMatrix(hidden) if clipping == "per_matrix" else clipping
   return chains.chain(
@@ -187,9 +179,8 @@ def dp_muon_bc(
     chains.route(
       hidden,
       chains.heavy_ball(momentum),
-      *_denoising(shrink_noise, denoise, tau, momentum),
       scale_by_newton_schulz_bc(
-        _left_over(denoise, tau),
+        noise_stddev(plan, clip_norm),
         momentum=momentum if correct_for == "buffer" else 0.0,
         probes=1 if probes is None else probes,
         settings=newton_schulz,
@@ -263,7 +254,6 @@ def prism_muon(
   match_adam_rms: bool = False,
   bias_correction: bool = False,
   probes: int | None = None,
-  denoise: float | None = None,
   adam_learning_rate: optax.ScalarOrSchedule | None = None,
   weight_decay: float = 0.0,
 ) -> chains.Optimizer:
@@ -273,7 +263,6 @@ def prism_muon(
   start and the other leaves, and no step depends on the gauge. `bias_correction` is
   that of `dp_muon_bc`, and the other arguments are as there.
   """
-  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan,
@@ -287,9 +276,8 @@ def prism_muon(
       lora_factors,
       lift_to_factors(),
       tangent_momentum(momentum),
-      *_denoising(shrink_tangent_noise, denoise, tau, momentum),
       scale_by_tangent_newton_schulz_bc(
-        _left_over(denoise, tau),
+        noise_stddev(plan, clip_norm),
         momentum=momentum,
         probes=1 if probes is None else probes,
         settings=newton_schulz,
@@ -305,18 +293,3 @@ def prism_muon(
       rest=chains.adam(learning_rate, adam_learning_rate, weight_decay),
     ),
   )
-
-
-def _denoising(
-  link: Callable[..., chains.Link], denoise: float | None, tau: float, momentum: float
-) -> list[chains.Link]:
-  """The link, or not even a place for it: checkpoints name states by position."""
-  if denoise is None:
-    return []
-  checks.share("denoise", denoise)
-  return [link(tau, momentum=momentum, strength=denoise)]
-
-
-def _left_over(denoise: float | None, tau: float) -> float:
-  """The noise that denoising leaves for the bias correction."""
-  return tau if denoise is None else (1 - denoise) * tau

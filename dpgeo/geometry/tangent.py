@@ -4,10 +4,9 @@ A step (D_A, D_B) at a point stands for the matrix D_A B̄ᵀ + Ā D_Bᵀ, of ra
 """
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from dpgeo.geometry import newton_schulz, noise_edge
+from dpgeo.geometry import newton_schulz
 from dpgeo.geometry.fixed_rank import Pair, Point, Tangent, join, reject, split
 from dpgeo.geometry.linalg import dot, eigh
 
@@ -30,20 +29,6 @@ def orthogonalize(at: Point, step: Pair, settings: newton_schulz.NewtonSchulz) -
   core = jnp.block([[k, r_v], [r_u, jnp.zeros_like(k)]])
   q = newton_schulz.orthogonalize(core, settings)
   return join(at, Tangent(q[:r, :r], dot(q_u, q[r:, :r]), dot(q_v, q[:r, r:].T)))
-
-
-def shrink(at: Point, step: Pair, noise_stddev: ArrayLike, strength: ArrayLike) -> Pair:
-  """Shrinks the two halves of a tangent vector, each at the edge of its own noise.
-
-  Isotropic noise fills the m×r matrix UK + U⊥, and n − r rows' worth of V⊥.
-  """
-  k, u_perp, v_perp = split(at, step)
-  (m, r), n = u_perp.shape, len(v_perp)
-  x, y = (
-    noise_edge.shrink(half, noise_stddev * noise_edge.edge(rows, r), strength)
-    for half, rows in ((dot(at.u, k) + u_perp, m), (v_perp, n - r))
-  )
-  return join(at, Tangent(dot(at.u.T, x), reject(x, at.u), y))
 
 
 def _polar_form(

@@ -79,7 +79,6 @@ def default_config() -> ConfigDict:
           "normalization": "frobenius",
         },
         "match_adam_rms": True,
-        "denoise": placeholder(float),
         "bias_correction": False,
         "probes": 1,
         "correct_for": "buffer",

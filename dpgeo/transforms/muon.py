@@ -9,7 +9,6 @@ import optax
 from jaxtyping import Array
 
 from dpgeo import checks
-from dpgeo.geometry import noise_edge
 from dpgeo.geometry.newton_schulz import (
   NewtonSchulz,
   orthogonalize,
@@ -17,7 +16,7 @@ from dpgeo.geometry.newton_schulz import (
 )
 from dpgeo.privacy import devices
 from dpgeo.transforms.batching import map_by_shape, numbered
-from dpgeo.transforms.noise_level import with_noise_level, with_probes
+from dpgeo.transforms.probes import with_probes
 from dpgeo.trees import Tree, path_name, path_names, widen
 
 _NOT_HIDDEN = re.compile(
@@ -87,29 +86,6 @@ def scale_by_newton_schulz_bc(
     return _map_matrices(debias, updates, numbered(updates))
 
   return with_probes(update, noise_stddev, momentum, key, axis_name)
-
-
-def shrink_noise(
-  noise_stddev: float, *, momentum: float = 0.0, strength: float = 1.0
-) -> optax.GradientTransformation:
-  """Shrinks each matrix's singular values up to ρ(√m + √n), where those of noise end.
-
-  It goes between the momentum and Newton–Schulz, which would lift them to the size of
-  the signal.
-
-  Args:
-    noise_stddev: τ, from `dpgeo.noise_stddev`.
-    momentum: β of the heavy-ball buffer, from which ρ follows.
-    strength: the share of those singular values that is removed, from 0 to 1.
-  """
-  checks.share("strength", strength)
-
-  def update(updates: Tree, params: Tree, rho: Array) -> Tree:
-    return _map_matrices(
-      lambda m: noise_edge.shrink(m, rho * noise_edge.edge(*m.shape), strength), updates
-    )
-
-  return with_noise_level(update, noise_stddev, momentum)
 
 
 def scale_to_adam_rms() -> optax.GradientTransformation:

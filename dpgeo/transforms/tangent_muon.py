@@ -25,7 +25,7 @@ from dpgeo.transforms.adapters import (
   set_pairs,
 )
 from dpgeo.transforms.batching import numbered
-from dpgeo.transforms.noise_level import with_noise_level, with_probes
+from dpgeo.transforms.probes import with_probes
 from dpgeo.trees import Tree
 
 
@@ -57,21 +57,6 @@ def tangent_momentum(momentum: float) -> optax.GradientTransformation:
     return set_pairs(updates, mu), TangentMomentumState(factors, mu)
 
   return optax.GradientTransformation(init, update)
-
-
-def shrink_tangent_noise(
-  noise_stddev: float, *, momentum: float = 0.0, strength: float = 1.0
-) -> optax.GradientTransformation:
-  """`shrink_noise` for tangent vectors, with edges ρ(√m + √r) and ρ(√(n−r) + √r)."""
-  checks.share("strength", strength)
-
-  def update(updates: Tree, params: Tree, rho: Array) -> Tree:
-    def shrink(factors: Pair, step: Pair) -> Pair:
-      return tangent.shrink(fixed_rank.locate(factors), step, rho, strength)
-
-    return map_steps(shrink, updates, params)
-
-  return with_noise_level(update, noise_stddev, momentum)
 
 
 def scale_by_tangent_newton_schulz(

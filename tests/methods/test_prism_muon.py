@@ -8,7 +8,7 @@ import pytest
 import dpgeo
 from dpgeo.geometry import fixed_rank
 from dpgeo.geometry.fixed_rank import Pair
-from tests.helpers import KEY, assert_close, first_update, make_plan, normal
+from tests.helpers import KEY, assert_close, make_plan, normal
 from tests.methods import dense_prism
 from tests.methods.test_muon import dense_q
 from tests.methods.test_prism import LOTS, STARTS, assert_follows, regauged, trajectory
@@ -46,12 +46,11 @@ def test_follows_the_dense_float64_version_in_any_gauge(gauge):
   assert_follows(found, dense_trajectory(STARTS, LOTS), STARTS)
 
 
-def test_so_do_its_options_and_without_noise_none_is_removed_or_corrected_for():
+def test_so_do_its_options_and_without_noise_nothing_is_corrected():
   tx = noiseless(
     newton_schulz=dpgeo.NewtonSchulz(steps=3),
     match_adam_rms=True,
     weight_decay=0.05,
-    denoise=1.0,
     bias_correction=True,
   )
   expected = dense_trajectory(STARTS, LOTS, rms=True, decay=0.05, steps=3)
@@ -105,27 +104,6 @@ def test_the_correction_removes_most_of_the_bias():
   plain = dpgeo.scale_by_tangent_newton_schulz()
   corrected = bias(lambda key: dpgeo.scale_by_tangent_newton_schulz_bc(rho, key=key))
   assert corrected < 0.25 * bias(lambda _: plain)
-
-
-def test_tangent_denoising_keeps_a_spike_on_the_short_side_and_drops_the_noise():
-  m, n, r, tau = 900, 100, 4, 0.01
-  factors = Pair(normal(0, m, r), normal(1, n, r))
-  params, at = {"lora_a": factors.a, "lora_b": factors.b.T}, fixed_rank.locate(factors)
-  # Twice its own edge, and well below that of the long side.
-  across = np.array(fixed_rank.reject(normal(2, n, 1), at.v))
-  spike = 24 * tau * across / np.linalg.norm(across) * np.eye(1, r, dtype="float32")
-  noise = Pair(tau * normal(3, m, r), tau * normal(4, n, r))
-  step = fixed_rank.lift(factors, Pair(noise.a, noise.b + spike))
-  found = first_update(
-    dpgeo.shrink_tangent_noise(tau), params, {"lora_a": step.a, "lora_b": step.b.T}
-  )
-  before, after = (
-    np.linalg.svd(product(at, x), compute_uv=False)
-    for x in (step, Pair(found["lora_a"], found["lora_b"].T))
-  )
-  assert before[3] > 25 * tau
-  assert 23 * tau < after[0] < 29 * tau
-  assert after[1] < tau
 
 
 def test_a_zero_start_is_refused():

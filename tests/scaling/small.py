@@ -66,7 +66,7 @@ def lot(drawn):
 
 def every_link(*arguments, **options):
   mechanism, *rest = dpgeo.prism_muon(
-    *arguments, **options, clipping="automatic", denoise=0.5, bias_correction=True
+    *arguments, **options, clipping="automatic", bias_correction=True
   ).links
   return optax.chain(mechanism, dpgeo.disk_filter(), *rest, dpgeo.average_weights(0.5))
 

@@ -1,4 +1,4 @@
-"""Averaging, DiSK, denoising and automatic clipping in the trainer."""
+"""Averaging, DiSK and automatic clipping in the trainer."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,6 @@ TOGETHER = {
   "optimizer.learning_rate": 0.05,
   "optimizer.average_decay": 0.7,
   "optimizer.bias_correction": True,
-  "optimizer.denoise": 0.5,
   "optimizer.disk": True,
   "privacy.clipping": "automatic",
   "privacy.lot_size": 32,

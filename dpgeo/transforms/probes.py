@@ -1,21 +1,15 @@
-"""What links share that know ρ, the size of the noise in a heavy-ball buffer."""
+"""What the bias corrections share: the size ρ of the noise in M, and a stream of keys."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from dpgeo import checks
 from dpgeo.privacy import devices, randomness
 from dpgeo.trees import Tree
-
-
-class LevelState(NamedTuple):
-  """The step count."""
-
-  count: Int[Array, ""]  # type: ignore[assignment]
 
 
 class ProbeState(NamedTuple):
@@ -23,23 +17,6 @@ class ProbeState(NamedTuple):
 
   count: Int[Array, ""]  # type: ignore[assignment]
   secret: randomness.Secret
-
-
-def with_noise_level(
-  fn: Callable[[Tree, Tree, Array], Tree], noise_stddev: float, momentum: float
-) -> optax.GradientTransformation:
-  """The link whose update is `fn(updates, params, ρ)`."""
-  checks.hyperparameter("momentum", momentum, 1)
-
-  def update(
-    updates: Tree, state: LevelState, params: Tree = None
-  ) -> tuple[Tree, LevelState]:
-    t = optax.safe_increment(state.count)
-    return fn(updates, params, _level(noise_stddev, momentum, t)), LevelState(t)
-
-  return optax.GradientTransformation(
-    lambda _: LevelState(jnp.zeros((), jnp.int32)), update
-  )
 
 
 def with_probes(
@@ -62,12 +39,7 @@ def with_probes(
   ) -> tuple[Tree, ProbeState]:
     t = optax.safe_increment(state.count)
     draw = randomness.step_key(devices.from_first_device(state.secret, axis_name), t)
-    rho = _level(noise_stddev, momentum, t)
+    rho = noise_stddev * jnp.sqrt((1 - momentum ** (2 * t)) / (1 - momentum**2))
     return fn(updates, params, rho, draw), ProbeState(t, state.secret)
 
   return optax.GradientTransformation(init, update)
-
-
-def _level(tau: float, beta: float, t: Int[Array, ""]) -> Float[Array, ""]:
-  """ρ = τ·√((1−β^2t)/(1−β²))."""
-  return tau * jnp.sqrt((1 - beta ** (2 * t)) / (1 - beta**2))
