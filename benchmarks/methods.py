@@ -134,8 +134,8 @@ def on_e2e(args: argparse.Namespace, size: int) -> tuple[ConfigDict, Examples]:
   config.model.name, config.data.max_length = args.model, 48
   config.data.completion, config.train.microbatch_size = "ref", 16
   for field, examples in (("train", splits.train.spread(size)), ("eval", splits.eval)):
-    config.data[field] = str(Path(args.scratch, f"{field}.csv"))
-    with open(config.data[field], "w", encoding="utf-8", newline="") as file:
+    config.data[field] = str(path := Path(args.scratch, f"{field}.csv"))
+    with path.open("w", encoding="utf-8", newline="") as file:
       csv.writer(file).writerows([("mr", "ref"), *examples.rows])
   test = benchmarks.tests("e2e", args.data_dir)["E2E"].spread(512)
   template = Template.from_settings("", "ref", "")
@@ -149,9 +149,8 @@ def on_quickstart(_: argparse.Namespace) -> Cases:
   """Half of its held-out notes choose the rate, and the others are the test."""
   config, notes = quickstart.get_config(), clinic.load("eval")
   config.data.max_eval_records = 32
-  test = notes.select(
-    [i for i, x in enumerate(notes.rows) if x not in notes.spread(32).rows]
-  )
+  validation = notes.spread(32).rows
+  test = notes.select([i for i, row in enumerate(notes.rows) if row not in validation])
   for name, (settings, rate, _) in ROWS.items():
     if rate:
       yield name, overridden(config, settings | {RATE: rate}), test, 3

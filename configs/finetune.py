@@ -2,8 +2,8 @@
 
     dpgeo train --config=finetune --config.data.train=notes.csv --workdir=run
 
-δ, the lot size, the steps and the learning rate follow from the number of records, ε and
-the size of the pretrained weights.
+δ, the lot size, the steps and the learning rate follow from the number of records, ε
+and the size of the pretrained weights.
 """
 
 from ml_collections import ConfigDict

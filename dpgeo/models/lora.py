@@ -164,15 +164,14 @@ def add_lora(
       )
 
 
-def adapted_rms(model: nnx.Module) -> float:
-  """The median adapted weight's root mean square, in units of its adapter's scale."""
-  layers = [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, Linear)]
-  squares = [
-    float(_mean_square(layer.kernel[...])) / layer.adapter.scale**2
-    for layer in layers
-    if layer.adapter is not None
-  ]
-  return statistics.median(squares) ** 0.5
+def adapter_sizes(model: nnx.Module) -> tuple[float, int]:
+  """The median adapted weight's root mean square over α/r, and the sum of the ranks."""
+  squares, ranks = [], 0
+  for _, layer in nnx.iter_modules(model):
+    if isinstance(layer, Linear) and isinstance(adapter := layer.adapter, LoRA):
+      squares.append(float(_mean_square(layer.kernel[...])) / adapter.scale**2)
+      ranks += adapter.lora_a.shape[-1]
+  return statistics.median(squares) ** 0.5, ranks
 
 
 @jax.jit

@@ -17,7 +17,7 @@ _STRONGEST_SIGNAL = 1e4  # About the most at which rates were measured.
 
 
 def resolve(config: ConfigDict, num_examples: int) -> ConfigDict:
-  """A copy of `config` with its δ, lot size, steps and, if it can be, rate filled in."""
+  """A copy of `config` with δ, the lot size, the steps and most rates filled in."""
   config, n = copy.deepcopy(config), num_examples
   privacy, train = config.privacy, config.train
   usual_lot = min(n, _LARGEST_LOT, round(_EPOCHS * math.sqrt(n)))
@@ -38,10 +38,13 @@ def resolve(config: ConfigDict, num_examples: int) -> ConfigDict:
   return config
 
 
-def prism_muon_rate(plan: PrivacyPlan, weight_rms: float) -> float:
-  """In proportion to the weights, and higher the less noise there is to gather."""
-  strength = min(signal(plan), _STRONGEST_SIGNAL) ** (1 / 3)
-  rate = 0.6 * weight_rms * strength / math.sqrt(max(plan.steps, _FEWEST_STEPS))
+def prism_muon_rate(plan: PrivacyPlan, weight_rms: float, directions: int) -> float:
+  """In proportion to the weights, and higher the less noise there is to gather.
+
+  `directions` is the sum of all adapters' ranks. Each takes a step of the same length.
+  """
+  strength = (min(signal(plan), _STRONGEST_SIGNAL) / directions) ** (1 / 3)
+  rate = 3 * weight_rms * strength / math.sqrt(max(plan.steps, _FEWEST_STEPS))
   return float(f"{rate:.2g}")  # The same on a machine that rounds otherwise.
 
 

@@ -21,7 +21,7 @@ from dpgeo.data.tokens import Corpus, Tokens
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.models import sharding
 from dpgeo.models.decoder import Decoder
-from dpgeo.models.lora import adapted_rms
+from dpgeo.models.lora import adapter_sizes
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.report import describe, privacy_report
 from dpgeo.training import build, defaults, microbatching
@@ -104,9 +104,10 @@ class Job:
     """With the default rate filled in, if it had to wait for the weights."""
     if self.config.optimizer.learning_rate is not None:
       return self
-    config, size = copy.deepcopy(self.config), adapted_rms(model)
-    config.optimizer.learning_rate = rate = defaults.prism_muon_rate(self.plan, size)
-    say(f"Learning rate {rate:g}, for weights whose root mean square is {size:.2g}.")
+    config = copy.deepcopy(self.config)
+    rate = defaults.prism_muon_rate(self.plan, *adapter_sizes(model))
+    config.optimizer.learning_rate = rate
+    say(f"Learning rate: {rate:g}.")
     return dataclasses.replace(self, config=config)
 
   @property

@@ -1,4 +1,4 @@
-"""What the bias corrections share: the size ρ of the noise in M, and a stream of keys."""
+"""What the bias corrections share: the size ρ of the noise in M, and their keys."""
 
 from collections.abc import Callable
 from typing import NamedTuple
