@@ -14,7 +14,6 @@ import copy
 import csv
 import dataclasses
 import functools
-import itertools
 import statistics
 import tempfile
 import warnings
@@ -165,7 +164,13 @@ def on_small(args: argparse.Namespace) -> Cases:
 
 def of_defaults(args: argparse.Namespace) -> Cases:
   """Beside PRISM in its authors' form, for five epochs in lots of 2√N."""
-  for size, epsilon in itertools.product((300, 2000, 10_000), (8.0, 1.0)):
+  for size, epsilon in (
+    (300, 8.0),
+    (300, 1.0),
+    (2000, 8.0),
+    (2000, 1.0),
+    (10_000, 8.0),
+  ):
     config, test = on_e2e(args, size)
     config.privacy.epsilon, lot = epsilon, max(64, round(2 * size**0.5))
     plan = {

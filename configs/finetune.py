@@ -14,7 +14,7 @@ from dpgeo.training import default_config
 def get_config() -> ConfigDict:
   config = default_config()
   config.model.name = "HuggingFaceTB/SmolLM2-135M"
-  config.lora.start_scale = 0.1
+  config.lora.start_scale = None
   config.data.task = ""
   config.data.eval_share = 0.05
   config.data.max_length = None

@@ -104,9 +104,9 @@ def clip_and_sum(
   recognise a padded batch that comes without its mask.
   """
   bound = check_clip_norm(clip_norm)
-  if is_automatic(clipping) and math.isinf(bound):
+  if is_automatic(clipping) and bound > 1e30:
     raise checks.UsageError(
-      "Automatic clipping scales every gradient to clip_norm, which is inf. Use 1."
+      f"Automatic clipping would scale every gradient to clip_norm={bound:g}. Use 1."
     )
 
   def init(params: Tree) -> ClipRule:

@@ -30,7 +30,7 @@ def default_config() -> ConfigDict:
         "dropout": 0.0,
         "targets": "",
         "start": "spectral",
-        "start_scale": 1.0,
+        "start_scale": FieldReference(1.0),
       },
       "data": {
         "task": "clinic",
@@ -143,7 +143,14 @@ def check_config(config: ConfigDict) -> None:
     if config[name] is not None:
       checks.integer(name, config[name], minimum=minimum)
   checks.number("train.target_share", config.train.target_share, 0, 1, ends="(]")
-  checks.number("lora.start_scale", config.lora.start_scale, 0)
+  for name, low, high, ends in (
+    ("lora.start_scale", 1e-3, math.inf, "[)"),
+    ("optimizer.average_decay", 0, 1, "[]"),
+    ("optimizer.disk_gamma", 0, math.inf, "()"),
+    ("optimizer.disk_kappa", 0, 1, "(]"),
+  ):
+    if config[name] is not None:
+      checks.number(name, config[name], low, high, ends=ends)
   check_epsilon("privacy.epsilon", config.privacy.epsilon)
   for name, options in (
     ("data.loss", LOSSES),
@@ -164,6 +171,12 @@ def check_config(config: ConfigDict) -> None:
   if config.optimizer.learning_rate is None and config.optimizer.name == "dp_sgd":
     raise checks.UsageError(
       "dp_sgd has no default rate. Set optimizer.learning_rate, to 1 for a start."
+    )
+  by_rule = config.optimizer.name == "prism_muon" and not config.optimizer.learning_rate
+  if by_rule and not config.optimizer.match_adam_rms:
+    raise checks.UsageError(
+      "prism_muon's default rate is for optimizer.match_adam_rms=true. Turn that on, "
+      "or set optimizer.learning_rate."
     )
   if config.optimizer.name in FOR_ADAPTERS and not lora_rank(config):
     raise checks.UsageError(

@@ -17,7 +17,7 @@ _STRONGEST_SIGNAL = 1e4  # About the most at which rates were measured.
 
 
 def resolve(config: ConfigDict, num_examples: int) -> ConfigDict:
-  """A copy of `config` with δ, the lot size, the steps and most rates filled in."""
+  """A copy of `config` with what is unset filled in, but for `prism_muon_rate`."""
   config, n = copy.deepcopy(config), num_examples
   privacy, train = config.privacy, config.train
   usual_lot = min(n, _LARGEST_LOT, round(_EPOCHS * math.sqrt(n)))
@@ -31,7 +31,10 @@ def resolve(config: ConfigDict, num_examples: int) -> ConfigDict:
     # and with 1/ε, is well above one.
     worthwhile = min(n // 2, round(20 * min(privacy.epsilon, 8)))
     privacy.lot_size = max(usual_lot, worthwhile)
-  if config.optimizer.learning_rate is None and config.optimizer.name != "prism_muon":
+  orthogonal = config.optimizer.name == "prism_muon"
+  if config.lora.start_scale is None:
+    config.lora.start_scale = 0.1 if orthogonal else 1.0
+  if config.optimizer.learning_rate is None and not orthogonal:
     # Noise then moves the weights equally far however many steps there are.
     scale = 0.04 if lora_rank(config) else 0.004
     config.optimizer.learning_rate = scale / math.sqrt(max(train.steps, 16))

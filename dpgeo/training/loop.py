@@ -147,7 +147,7 @@ class Loop:
   def save(self, state: RunState) -> None:
     """Writes a checkpoint, unless the weights are no longer finite."""
     step = spent(state.optimizer).steps
-    if not all(jnp.isfinite(x).all() for x in jax.tree.leaves(state.params)):
+    if not all(jnp.isfinite(x).all() for x in jax.tree.leaves(state.trained())):
       raise _diverged(step, "the weights were no longer finite")
     self.checkpoints.save(step, state, self.notes)
 

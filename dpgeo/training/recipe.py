@@ -78,8 +78,6 @@ class Recipe:
         "optimizer.subtract_noise would take away more noise than optimizer.disk "
         "leaves. Turn one of them off."
       )
-    if settings.average_decay is not None:
-      checks.hyperparameter("optimizer.average_decay", settings.average_decay, 1)
     recipe = cls(
       settings.name,
       plan,

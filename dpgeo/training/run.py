@@ -64,7 +64,13 @@ def carry_out(
   weights = identity.model_fingerprint(pretrained.folder)
   notes["fingerprints"]["the model"] = weights
   microbatches, longest = job.microbatches(state, base), job.longest(state, base)
-  identity.check_shared({"the model": weights, "the microbatches": repr(microbatches)})
+  identity.check_shared(
+    {
+      "the model": weights,
+      "the microbatches": repr(microbatches),
+      "the learning rate": job.rate,
+    }
+  )
   notes["history"] = []
 
   with contextlib.ExitStack() as stack, folder.within_space():

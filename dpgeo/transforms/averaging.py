@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float
 
 from dpgeo import checks
 from dpgeo.geometry import averages
@@ -25,11 +25,12 @@ class AverageState(NamedTuple):
   """The average so far.
 
   Attributes:
+    total: the sum of the weights that the steps so far have in it.
     weights: like the parameters, with None for the LoRA factors.
     products: for each adapter, factors of rank 2r of the average of Z.
   """
 
-  count: Int[Array, ""]  # type: ignore[assignment]
+  total: Float[Array, ""]
   weights: Tree
   products: list[Pair]
 
@@ -40,26 +41,27 @@ def average_weights(decay: float) -> optax.GradientTransformation:
   It is the last link, and changes no update. `averaged` reads the result. Of an
   adapter it averages Z = ABᵀ, since a mean of factors would depend on their gauge.
   """
-  checks.hyperparameter("decay", decay, 1)
+  if not isinstance(decay, jax.Array):
+    checks.number("decay", decay, 0, 1, ends="[]")
 
   def init(params: Tree) -> AverageState:
     doubled = jax.tree.map(lambda x: jnp.concatenate([x, x], -1), _pairs(params))
     zeros = optax.tree.zeros_like((_others(params), doubled))
-    return AverageState(jnp.zeros((), jnp.int32), *zeros)
+    return AverageState(jnp.zeros((), jnp.float32), *zeros)
 
   def update(
     updates: Tree, state: AverageState, params: Tree = None
   ) -> tuple[Tree, AverageState]:
     new = optax.apply_updates(required(params), updates)
-    count = optax.safe_increment(state.count)
-    share = (1 - decay) / (1 - decay**count)
+    total = jnp.float32(decay) * state.total + 1
+    share = 1 / total
     weights = jax.tree.map(
       lambda mean, x: mean + share * (x - mean), state.weights, _others(new)
     )
     products = map_adapters(
       lambda mean, z: averages.blend(mean, z, share), state.products, _pairs(new)
     )
-    return updates, AverageState(count, weights, products)
+    return updates, AverageState(total, weights, products)
 
   return optax.GradientTransformation(init, update)
 
@@ -78,11 +80,16 @@ def averaged(state: Tree, params: Tree) -> Tree:
   def nearest(mean: Pair, z: Pair) -> Pair:  # Near z, in case a start is subtracted.
     return averages.rotated_onto(averages.truncate(mean, z.a.shape[1]), z)
 
-  result = jax.tree.map(lambda x, w: x if w is None else w, params, found.weights)
-  if found.products:
-    result = set_pairs(result, map_adapters(nearest, found.products, _pairs(params)))
+  # By position, since nnx.Optimizer wraps each array of its state.
+  means, (total,) = iter(jax.tree.leaves(found.weights)), jax.tree.leaves(found.total)
+  products = [Pair(*jax.tree.leaves(pair)) for pair in found.products]
+  result = jax.tree.map(
+    lambda x, factor: x if factor else next(means), params, lora_factors(params)
+  )
+  if products:
+    result = set_pairs(result, map_adapters(nearest, products, _pairs(params)))
   return jax.tree.map(
-    lambda mean, x: jnp.where(found.count > 0, mean.astype(x.dtype), x), result, params
+    lambda mean, x: jnp.where(total > 0, mean.astype(x.dtype), x), result, params
   )
 
 

@@ -6,7 +6,9 @@ d is the last step, which is already private. Each example's two gradients are c
 as one, so ε is unchanged.
 """
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +36,8 @@ def disk_filter(kappa: float = 0.7, gamma: float = 0.5) -> optax.GradientTransfo
   """g ← (1−κ)g + κg̃, from the first g̃. It goes directly after `privatize`.
 
   Differentiate `two_point(loss)` with it. With a plain loss it is a filter that lags.
+  Before `retract`, start from balanced factors, as dpgeo's starts are: the first
+  step would otherwise change the gauge, and the second look ahead along that change.
   """
   if not isinstance(kappa, jax.Array):
     checks.number("kappa", kappa, 0, 1, ends="(]")
@@ -56,7 +60,7 @@ def disk_filter(kappa: float = 0.7, gamma: float = 0.5) -> optax.GradientTransfo
     filtered = jax.tree.map(
       lambda g, new: g + gain * (new - g), state.filtered, updates
     )
-    previous = jax.tree.map(widen, required(params))
+    previous = jax.tree.map(lambda x: widen(x).copy(), required(params))
     return filtered, DiskState(jnp.array(True), filtered, previous, *settings())
 
   return optax.GradientTransformation(init, update)
@@ -70,24 +74,32 @@ def two_point(loss: Callable[..., Array]) -> Callable[..., Array]:
 
       summed = clipped_sum(two_point(loss))(params, state, batch, state, mask=mask)
   """
+  return _TwoPoint(loss if isinstance(loss, Hashable) else functools.partial(loss))
 
-  def mixed(
-    params: Tree, example: Tree, state: Tree, *frozen: Tree, **extra: Any
+
+@dataclasses.dataclass(frozen=True)
+class _TwoPoint:
+  """Equal for equal losses, so that `clipped_sum` compiles it once."""
+
+  loss: Callable[..., Array]
+
+  def __call__(
+    self, params: Tree, example: Tree, state: Tree = None, *frozen: Tree, **extra: Any
   ) -> Array:
     if (disk := chains.find_state(state, DiskState)) is None:
       raise checks.UsageError(
         "two_point found no disk_filter. Put one directly after dpgeo.privatize, and "
         "pass the optimizer's state as the first argument after the batch."
       )
-    reach = jnp.where(disk.started, disk.reach, 0)
+    # By position, since nnx.Optimizer wraps each array of its state.
+    started, a, gamma = jax.tree.leaves((disk.started, disk.weight, disk.reach))
+    previous, reach = iter(jax.tree.leaves(disk.previous)), jnp.where(started, gamma, 0)
 
-    def onward(x: Array, previous: Array) -> Array:
-      return x + jax.lax.stop_gradient(reach * (x - previous)).astype(x.dtype)
+    def onward(x: Array) -> Array:
+      return x + jax.lax.stop_gradient(reach * (x - next(previous))).astype(x.dtype)
 
     ahead, here = (
-      loss(point, example, *frozen, **extra)
-      for point in (jax.tree.map(onward, params, disk.previous), params)
+      self.loss(point, example, *frozen, **extra)
+      for point in (jax.tree.map(onward, params), params)
     )
-    return disk.weight * ahead + (1 - disk.weight) * here
-
-  return mixed
+    return a * ahead + (1 - a) * here

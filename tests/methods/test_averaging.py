@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import dpgeo
 from tests.helpers import assert_close, mixed_params, normal
@@ -32,10 +33,11 @@ def best(z, rank):
   return u[..., :rank] * s[..., None, :rank] @ vt[..., :rank, :]
 
 
-def test_whole_weights_get_their_weighted_mean():
+@pytest.mark.parametrize("decay", [0.0, 0.7, 1 - 1e-7, 1 - 1e-9, 1.0])
+def test_whole_weights_get_their_weighted_mean(decay):
   iterates = [{"w": normal(t, 3, 4), "b": normal(t, 4)} for t in range(6)]
-  expected = {name: mean([x[name] for x in iterates], 0.7) for name in "wb"}
-  assert_close(average_of(iterates, 0.7), expected)
+  expected = {name: mean([x[name] for x in iterates], decay) for name in "wb"}
+  assert_close(average_of(iterates, decay), expected)
 
 
 def test_adapters_get_the_mean_of_z_whatever_each_step_s_gauge():
@@ -76,6 +78,16 @@ def test_before_any_step_it_is_the_parameters_in_their_own_type():
   assert_close(found, params, 0)
 
 
+def test_it_reads_the_state_of_an_nnx_optimizer():
+  model = nnx.LoRALinear(4, 3, lora_rank=2, rngs=nnx.Rngs(0))
+  optimizer = nnx.Optimizer(model, dpgeo.average_weights(1.0), wrt=nnx.Param)
+  start = np.array(model.kernel[...])
+  for _ in range(3):
+    optimizer.update(model, optax.tree.ones_like(nnx.state(model, nnx.Param)))
+  found = dpgeo.averaged(optimizer.opt_state, nnx.state(model, nnx.Param))
+  assert_close(found["kernel"], start + 2)
+
+
 def test_mistakes_are_named():
   params, tx = mixed_params(), dpgeo.average_weights(0.9)
   with pytest.raises(dpgeo.UsageError, match=r"no average.*average_weights"):
@@ -84,5 +96,5 @@ def test_mistakes_are_named():
     dpgeo.averaged(optax.chain(tx, tx).init(params), params)
   with pytest.raises(dpgeo.UsageError, match="needs the parameters"):
     tx.update(params, tx.init(params))
-  with pytest.raises(dpgeo.UsageError, match="decay=1 "):
-    dpgeo.average_weights(1)
+  with pytest.raises(dpgeo.UsageError, match="decay=2 "):
+    dpgeo.average_weights(2)

@@ -68,6 +68,19 @@ def test_on_a_quadratic_the_filter_does_not_lag_unless_the_loss_is_plain():
   assert not np.allclose(trained(tx, quadratic), exact, atol=0.02)
 
 
+def test_outside_jit_the_loss_is_traced_once():
+  traces, tx = [], chain(1.0, dpgeo.disk_filter())
+
+  def counted(w, x):
+    traces.append(1)
+    return loss(w, x)
+
+  state = tx.init(W)
+  for _ in range(3):
+    dpgeo.clipped_sum(dpgeo.two_point(counted), strategy="dense")(W, state, X, state)
+  assert len(traces) == 2  # At each point.
+
+
 def test_mistakes_are_named():
   with pytest.raises(dpgeo.UsageError, match=r"no disk_filter.*after dpgeo.privatize"):
     trained(chain(1.0), dpgeo.two_point(loss))

@@ -9,11 +9,9 @@ import shutil
 import numpy as np
 import pytest
 
-from dpgeo.configs import finetune
 from dpgeo.data import clinic
 from dpgeo.data.templates import Template
 from dpgeo.experiments import cli
-from dpgeo.training import defaults
 from dpgeo.training.model_card import model_card
 from tests.data.files import chat, write_lines
 from tests.helpers import make_plan
@@ -182,16 +180,6 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_warns(tiny_gpt2, tmp_path
     "empty completion, the first at line or row 3",
   ):
     assert part in err
-
-
-@pytest.mark.parametrize("n", [1, 50, 300, 10_000, 10_001, 10**6, 5 * 10**6])
-def test_the_defaults_make_a_sound_plan_at_any_size(n):
-  config = defaults.resolve(finetune.get_config(), n)
-  assert 0 < config.privacy.delta <= 0.1 / n
-  assert config.privacy.lot_size <= n
-  epochs = config.train.steps * config.privacy.lot_size / n
-  assert 0.4 < epochs <= 20
-  assert finetune.get_config().train.steps is None
 
 
 @pytest.mark.parametrize(

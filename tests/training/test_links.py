@@ -91,7 +91,16 @@ def test_a_run_from_before_a_setting_existed_had_its_default(tiny_gpt2):
 @pytest.mark.parametrize(
   ("settings", "message"),
   [
-    ({"optimizer.average_decay": 1.0}, "optimizer.average_decay=1.0"),
+    ({"optimizer.average_decay": 1.5}, "optimizer.average_decay=1.5"),
+    ({"optimizer.disk_kappa": 0.0}, "optimizer.disk_kappa=0.0"),
+    (
+      {
+        "optimizer.name": "prism_muon",
+        "optimizer.learning_rate": None,
+        "optimizer.match_adam_rms": False,
+      },
+      "default rate is for",
+    ),
     (
       {"optimizer.disk": True, "optimizer.subtract_noise": True},
       "Turn one of them off",
