@@ -2,8 +2,8 @@
 
     dpgeo train --config=e2e --config.optimizer.name=dp_muon --workdir=runs/e2e
 
-prism trains rank-16 adapters, and the other optimizers all the weights. The full run
-is meant for a GPU; --config=muon_e2e:cpu is a small version for a CPU.
+The optimizers made for LoRA train rank-16 adapters, and the others all the weights.
+The full run is meant for a GPU; --config=muon_e2e:cpu is a small version for a CPU.
 """
 
 from ml_collections import ConfigDict
