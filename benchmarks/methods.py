@@ -95,13 +95,15 @@ class Runs:
     for lot in whole_lots(job.plan, job.members, key, 0):
       state, _ = step(state, base, *job.batch(*lot), rate)
     records = job.held_out
+    assert records is not None
     if split == "test":
       records = job.outline.corpus(self.test, records.max_length, "completion", split)
     return held_out_nll(base.merge(*state.trained()), records, 16)
 
   def tuned_rate(self, trials: int) -> float:
     """A step of 1.5 either way from the first rate, onward while that helps."""
-    rate, tried = self.job.rate, {}
+    rate = self.job.rate
+    tried: dict[float, float] = {}
     while len(tried) < trials:
       tried[rate] = self.nll(rate, TUNING_SEED, "validation")
       best = tuning.best_rate(tried)
@@ -138,13 +140,14 @@ def on_e2e(args: argparse.Namespace, size: int) -> tuple[ConfigDict, Examples]:
       csv.writer(file).writerows([("mr", "ref"), *examples.rows])
   test = benchmarks.tests("e2e", args.data_dir)["E2E"].spread(512)
   template = Template.from_settings("", "ref", "")
+  assert template is not None
   return config, Examples("test", template, [r[1:] for r in test.rows], test.lines)
 
 
 Cases = Iterator[tuple[str, ConfigDict, Examples, int]]  # The last is the trials.
 
 
-def on_quickstart(_: argparse.Namespace) -> Cases:
+def on_quickstart(args: argparse.Namespace) -> Cases:
   """Half of its held-out notes choose the rate, and the others are the test."""
   config, notes = quickstart.get_config(), clinic.load("eval")
   config.data.max_eval_records = 32

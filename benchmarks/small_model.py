@@ -22,7 +22,7 @@ from flax import nnx
 from dpgeo import models
 from dpgeo.models.pretrained import family_of
 
-CONFIG = {
+CONFIG: dict = {
   "model_type": "gpt2",
   "vocab_size": 1024,
   "n_positions": 64,

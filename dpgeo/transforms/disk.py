@@ -49,9 +49,8 @@ def disk_filter(kappa: float = 0.7, gamma: float = 0.5) -> optax.GradientTransfo
 
   def init(params: Tree) -> DiskState:
     wide = jax.tree.map(widen, params)
-    return DiskState(
-      jnp.array(False), *optax.tree.zeros_like((wide, wide)), *settings()
-    )
+    filtered, previous = optax.tree.zeros_like((wide, wide))
+    return DiskState(jnp.array(False), filtered, previous, *settings())
 
   def update(
     updates: Tree, state: DiskState, params: Tree = None
