@@ -160,12 +160,17 @@ def test_schedules_waste_no_step(schedule, expected):
 
 
 def test_every_optimizer_setting_reaches_an_optimizer():
+  links = {"average_decay": 0.25, "disk": True, "disk_gamma": 2.0, "disk_kappa": 0.5}
   taken = {name for f in FACTORIES.values() for name in inspect.signature(f).parameters}
   assert set(training.default_config().optimizer) - taken == {
     "name",
     "schedule",
     "warmup_steps",
+    *links,
   }
+  (config := training.default_config()).optimizer.update(links)
+  recipe = Recipe.of(config, make_plan())
+  assert (recipe.disk, recipe.average_decay) == ((0.5, 2.0), 0.25)
 
 
 def test_gpt2_has_the_paper_s_49_blocks():
