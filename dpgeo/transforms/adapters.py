@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from dpgeo import checks
 from dpgeo.geometry.fixed_rank import Pair
@@ -117,3 +118,8 @@ def map_steps(
   """`updates`, with each adapter's replaced by `fn(factors, update, *more)`."""
   factors = get_pairs(required(params))
   return set_pairs(updates, map_adapters(fn, factors, get_pairs(updates), *more))
+
+
+def per_adapter(fn: Callable[[Pair, Pair], Pair]) -> optax.GradientTransformation:
+  """The stateless link that is `map_steps` with `fn`."""
+  return optax.stateless(lambda updates, params: map_steps(fn, updates, params))

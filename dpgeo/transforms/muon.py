@@ -90,7 +90,12 @@ def scale_by_newton_schulz_bc(
 
 def scale_to_adam_rms() -> optax.GradientTransformation:
   """Y ← 0.2·√max(m, n)·Y, so that Adam's learning rates carry over."""
-  return optax.stateless_with_tree_map(lambda y, _: 0.2 * max(y.shape[-2:]) ** 0.5 * y)
+  return optax.stateless_with_tree_map(lambda y, _: adam_size(y.shape[-2:]) * y)
+
+
+def adam_size(shape: tuple[int, ...]) -> float:
+  """The factor that gives an orthogonal matrix entries of the size of Adam's."""
+  return 0.2 * max(shape) ** 0.5
 
 
 def _map_matrices(fn: Callable[..., Array], tree: Tree, *rest: Tree) -> Tree:

@@ -22,7 +22,7 @@ from dpgeo.geometry.linalg import dot, map_eigenvalues
 from dpgeo.transforms.adapters import (
   get_pairs,
   map_adapters,
-  map_steps,
+  per_adapter,
   required,
   set_pairs,
 )
@@ -53,8 +53,7 @@ def lift_to_factors() -> optax.GradientTransformation:
     check_start(params)
     return optax.EmptyState()
 
-  lift = optax.stateless(functools.partial(map_steps, fixed_rank.lift))
-  return optax.GradientTransformation(init, lift.update)
+  return optax.GradientTransformation(init, per_adapter(fixed_rank.lift).update)
 
 
 class RankAdamState(NamedTuple):
@@ -134,7 +133,7 @@ def add_decayed_factors(weight_decay: float) -> optax.GradientTransformation:
       step, weight_decay, fixed_rank.locate(factors).factors()
     )
 
-  return optax.stateless(functools.partial(map_steps, decay))
+  return per_adapter(decay)
 
 
 def retract() -> optax.GradientTransformation:
@@ -147,4 +146,4 @@ def retract() -> optax.GradientTransformation:
     new = fixed_rank.retract(fixed_rank.locate(factors), step).factors()
     return Pair(new.a - factors.a, new.b - factors.b)
 
-  return optax.stateless(functools.partial(map_steps, move))
+  return per_adapter(move)

@@ -4,7 +4,6 @@ All go between `lift_to_factors` and `retract`, where an update is a step of the
 balanced factors. Leaves that are not LoRA factors pass through.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -21,10 +20,12 @@ from dpgeo.transforms.adapters import (
   get_pairs,
   map_adapters,
   map_steps,
+  per_adapter,
   required,
   set_pairs,
 )
 from dpgeo.transforms.batching import numbered
+from dpgeo.transforms.muon import adam_size
 from dpgeo.transforms.probes import with_probes
 from dpgeo.trees import Tree
 
@@ -68,7 +69,7 @@ def scale_by_tangent_newton_schulz(
   def orthogonalize(factors: Pair, step: Pair) -> Pair:
     return tangent.orthogonalize(fixed_rank.locate(factors), step, chosen)
 
-  return optax.stateless(functools.partial(map_steps, orthogonalize))
+  return per_adapter(orthogonalize)
 
 
 def scale_by_tangent_newton_schulz_bc(
@@ -104,6 +105,6 @@ def scale_tangent_to_adam_rms() -> optax.GradientTransformation:
   """Y ← 0.2·√max(m, n)·Y, the size that `scale_to_adam_rms` gives an m×n matrix."""
 
   def scale(_: Pair, step: Pair) -> Pair:
-    return optax.tree.scale(0.2 * max(len(step.a), len(step.b)) ** 0.5, step)
+    return optax.tree.scale(adam_size((len(step.a), len(step.b))), step)
 
-  return optax.stateless(functools.partial(map_steps, scale))
+  return per_adapter(scale)
