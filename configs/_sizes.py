@@ -14,9 +14,9 @@ SEEDS = {"paper": range(3), "gpu": range(3), "cpu": range(3), "smoke": range(1)}
 TRIALS = {"paper": 5, "gpu": 4, "cpu": 4, "smoke": 1}
 
 
-def check(size: str, *, cpu: bool = False) -> None:
-  """Refuses a size that the table does not have."""
-  checks.choice("size", size, [name for name in NAMES if cpu or name != "cpu"])
+def check(size: str, *own: str) -> None:
+  """Refuses a size other than the table's own, and those that every table has."""
+  checks.choice("size", size, ["paper", "gpu", *own, "smoke"])
 
 
 def on_two_cores(config: ConfigDict) -> None:

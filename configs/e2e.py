@@ -24,6 +24,7 @@ def get_config() -> ConfigDict:
   config.optimizer.learning_rate = 2e-3
   config.train.steps = 410
   config.train.target_share = 0.5
+  config.train.buckets = None
   config.train.eval_every = 41
   config.train.checkpoint_every = 205
   return config

@@ -26,6 +26,7 @@ def get_config() -> ConfigDict:
   config.optimizer.learning_rate = None
   config.optimizer.schedule = "linear"
   config.train.steps = None
+  config.train.buckets = None
   config.train.eval_every = 50
   config.train.checkpoint_every = 10
   return config

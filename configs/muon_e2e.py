@@ -2,12 +2,12 @@
 
     dpgeo sweep --config=muon_e2e && dpgeo table
 
-Sizes: paper, gpu, cpu and smoke. docs/tables.md describes them.
+Sizes: paper, gpu, distil, cpu and smoke. docs/tables.md describes them.
 """
 
 from ml_collections import ConfigDict
 
-from dpgeo.configs import _muon, _sizes, e2e
+from dpgeo.configs import _distil, _muon, _sizes, e2e
 from dpgeo.sweeps import Sweep
 
 _PUBLISHED = {
@@ -18,9 +18,13 @@ _PUBLISHED = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-  _sizes.check(size, cpu=True)
+  _sizes.check(size, "distil", "cpu")
+  if size == "distil":
+    return _distil.config()
   return _muon.sized(e2e.get_config(), size)
 
 
 def sweep(size: str = "paper") -> Sweep:
+  if size == "distil":
+    return _distil.sweep()
   return _muon.sweep("E2E", size, e2e.get_config().optimizer.learning_rate, _PUBLISHED)

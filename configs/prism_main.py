@@ -31,7 +31,7 @@ _CPU_RATE, _CPU_RATES = 1e-2, {"LoRA+": 1e-3, "LAMB": 3e-2}
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-  _sizes.check(size, cpu=True)
+  _sizes.check(size, "cpu")
   if size != "cpu":
     return _prism.config(size)
   config = e2e.get_config()

@@ -23,6 +23,8 @@ _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_string, "workdir", None, "the sweep's folder; by default runs/CONFIG."),
   (flags.DEFINE_integer, "seeds", None, "how many; by default the table's, or one."),
   (flags.DEFINE_integer, "trials", None, "learning rates to try; 1 is no tuning."),
+  (flags.DEFINE_integer, "extra_trials", None, "more, while the best is at an edge."),
+  (flags.DEFINE_integer, "scale_down", None, "N times cheaper trials, not private."),
   (flags.DEFINE_multi_string, "grid", [], "FIELD=A,B,C. Repeat the flag for more."),
   (flags.DEFINE_multi_string, "only", [], "run just the rows whose names have this."),
   (flags.DEFINE_integer, "jobs", 1, "how many jobs share the sweep and its folder."),
@@ -45,8 +47,9 @@ def main(arguments: list[str]) -> None:
   if values.seeds is not None:
     seeds = range(checks.integer("seeds", values.seeds))
     sweep = dataclasses.replace(sweep, seeds=seeds)
-  if values.trials is not None:
-    sweep = dataclasses.replace(sweep, trials=values.trials)
+  for name in ("trials", "extra_trials", "scale_down"):
+    if values[name].value is not None:
+      sweep = dataclasses.replace(sweep, **{name: values[name].value})
 
   workdir = values.workdir or source.default_workdir()
   names = ("data_dir", "only", "job", "jobs", "dry_run")

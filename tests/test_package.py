@@ -16,7 +16,8 @@ from tests.helpers import make_plan
 ROOT = Path(__file__).parent.parent
 LAYERS = [
   {"checks", "trees", "version"},
-  {"files", "processes"},
+  {"files", "on_cpu", "processes"},
+  {"terminal"},
   {"privacy", "geometry"},
   {"transforms"},
   {"baselines", "data", "models", "gradients", "optimizers"},

@@ -8,7 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_SHORTEST = 50
+# Each bucket costs a compilation, and a half-empty microbatch in every lot.
+FEW, MANY = 4, 8
+_SHORTEST, _SHORTEST_OF_MANY, _CLOSEST = 50, 40, 5 / 6
 _FINE, _COARSE = (1 / 4, 3 / 8, 1 / 2, 3 / 4), (1 / 8, 1 / 4, 1 / 2)
 
 
@@ -19,15 +21,23 @@ class Bucket(NamedTuple):
   targets: int
 
 
-def ladder(max_length: int, target_share: float = 1.0) -> tuple[Bucket, ...]:
-  """Up to four buckets, from the smallest. The last holds any record.
+def ladder(
+  max_length: int, target_share: float = 1.0, most: int = FEW
+) -> tuple[Bucket, ...]:
+  """Up to `most` buckets, from the smallest. The last holds any record.
 
   The others have room for targets in `target_share` of their length.
   """
-  shares = _COARSE if max_length >= 4 * _SHORTEST else _FINE
-  lengths = [n for share in shares if (n := int(share * max_length)) >= _SHORTEST]
-  smaller = [Bucket(n, math.ceil(target_share * n)) for n in lengths]
-  return (*smaller, Bucket(max_length, max_length))
+  if most <= FEW:
+    shares = _COARSE if max_length >= 4 * _SHORTEST else _FINE
+    lengths = [n for share in shares if (n := int(share * max_length)) >= _SHORTEST]
+  else:  # In equal ratios. Where targets are fewer, the full length comes twice.
+    rungs = range(target_share == 1, most - (target_share < 1))
+    ratio = min(_CLOSEST, (_SHORTEST_OF_MANY / max_length) ** (1 / rungs[-1]))
+    lengths = [round(max_length * ratio**k) for k in reversed(rungs)]
+    lengths = [n for n in lengths if n >= _SHORTEST_OF_MANY]
+  buckets = [Bucket(n, math.ceil(target_share * n)) for n in lengths]
+  return tuple(dict.fromkeys([*buckets, Bucket(max_length, max_length)]))[-most:]
 
 
 def first_fit(buckets: Sequence[Bucket], length: Any, targets: Any) -> Any:

@@ -6,10 +6,13 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import sacrebleu
 import scipy.stats
 import sklearn.metrics
 from rouge_score import rouge_scorer, tokenizers
+
+from dpgeo.evaluation.bootstrap import Counts
 
 References = Sequence[Sequence[str]]  # For each text, all of its own.
 
@@ -19,10 +22,11 @@ _TOLERANCE = 1e-3
 
 
 class Score(NamedTuple):
-  """A figure, and how it was computed."""
+  """A figure, how it was computed, and if it can be resampled, from what."""
 
   value: float
   protocol: str
+  counts: Counts | None = None
 
 
 def bleu(texts: Sequence[str], references: References) -> Score:
@@ -33,21 +37,31 @@ def bleu(texts: Sequence[str], references: References) -> Score:
     for i in range(max(map(len, references)))
   ]
   value = metric.corpus_score(texts, streams).score  # type: ignore[arg-type]
-  return Score(
-    value, f"Corpus BLEU, all references (sacreBLEU {metric.get_signature()})."
-  )
+  protocol = f"Corpus BLEU, all references (sacreBLEU {metric.get_signature()})."
+
+  def counted(text: str, own: Sequence[str]) -> list[int]:
+    one = metric.corpus_score([text], [[reference] for reference in own])
+    return [*one.counts, *one.totals, one.sys_len, one.ref_len]
+
+  def score(sums: np.ndarray) -> float:
+    n = sums.tolist()
+    return metric.compute_bleu(n[:4], n[4:8], n[8], n[9], metric.smooth_method).score
+
+  each = np.array(list(map(counted, texts, references)))
+  return Score(value, protocol, Counts(each, score))
 
 
 def rouge_l(texts: Sequence[str], references: References) -> Score:
   """The usual ROUGE-L out of 100."""
   scorer = rouge_scorer.RougeScorer(["rougeL"])
   each = [
-    scorer.score_multi(own, text)["rougeL"].fmeasure
+    100 * scorer.score_multi(own, text)["rougeL"].fmeasure
     for text, own in zip(texts, references, strict=True)
   ]
   return Score(
-    100 * statistics.fmean(each),
+    statistics.fmean(each),
     f"Mean ROUGE-L F1 against the best reference, unstemmed ({_by('rouge-score')}).",
+    Counts.mean(each),
   )
 
 
@@ -60,10 +74,12 @@ def caption_rouge_l(texts: Sequence[str], references: References) -> Score:
     p, r = max(s.precision for s in found), max(s.recall for s in found)
     return (1 + 1.2**2) * p * r / (r + 1.2**2 * p) if p and r else 0.0
 
+  each = [100 * value for value in map(one, texts, references)]
   return Score(
-    100 * statistics.fmean(map(one, texts, references)),
+    statistics.fmean(each),
     "Mean MS-COCO ROUGE-L: F at β = 1.2 of the best precision and the best recall over "
     f"references, on lower-case Treebank words ({_by('rouge-score')}).",
+    Counts.mean(each),
   )
 
 

@@ -4,6 +4,8 @@ Logits are the largest arrays in a step, and the head is up to half of a small m
 work. So they are computed only where there is a target.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +15,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dpgeo.data import buckets
 from dpgeo.data.tokens import Corpus, Tokens
+from dpgeo.evaluation.frozen_head import nll_and_gradient, rows_at_once, targets_first
 from dpgeo.models import sharding
 from dpgeo.models.decoder import Decoder
 
 _LARGE_VOCABULARY = 100_000
+_MANY_RECORDS = 2000  # From here, less padding repays more compilations.
 
 
 def example_loss(
@@ -44,7 +48,7 @@ def example_loss(
   if frozen_head:
     return _streamed_nll(model, x, labels, is_target) / count
   if most_targets is not None and most_targets < len(x):
-    rows = _targets_first(is_target)[:most_targets]
+    rows = targets_first(is_target)[:most_targets]
     x, labels, is_target = x[rows], labels[rows], is_target[rows]
   narrow = jnp.dtype(model.dtype) == jnp.bfloat16
   if narrow and model.config.vocab_size > _LARGE_VOCABULARY:
@@ -52,9 +56,21 @@ def example_loss(
   return _nll(model, x, labels, is_target) / count
 
 
-def held_out_nll(model: Decoder, corpus: Corpus, batch_size: int) -> float:
-  """The NLL of all the targets in `corpus`, per target token."""
-  size, ladder = min(batch_size, len(corpus)), buckets.ladder(corpus.max_length)
+def held_out_nll(
+  model: Decoder,
+  corpus: Corpus,
+  batch_size: int,
+  progress: Callable[[int], object] | None = None,
+) -> float:
+  """The NLL of all the targets in `corpus`, per target token.
+
+  `progress` is called after each batch, with the number of its records.
+  """
+  most = buckets.MANY if len(corpus) >= _MANY_RECORDS else buckets.FEW
+  size, ladder = (
+    min(batch_size, len(corpus)),
+    buckets.ladder(corpus.max_length, 1, most),
+  )
   size += -size % sharding.record_shards(model.mesh)
   order = np.argsort(corpus.lengths, kind="stable")
   order = order[corpus.lengths[order] > 0]
@@ -62,6 +78,9 @@ def held_out_nll(model: Decoder, corpus: Corpus, batch_size: int) -> float:
   for batch in np.pad(order, (-len(order) % size, 0)).reshape(-1, size):
     bucket = ladder[buckets.first_fit(ladder, int(corpus.lengths[batch[-1]]), 0)]
     sums.append(_batch_nll(model, corpus.take(batch).cut(bucket.length)))
+    if progress:
+      sums[-1].block_until_ready()
+      progress(int(np.count_nonzero(batch)))
   return sum(map(float, sums)) / int(corpus.tokens.is_target.sum())
 
 
@@ -108,7 +127,7 @@ def _chunked_nll(
   The head's gradient needs that of all the scores, which is kept in the compute type.
   """
   head, fixed = model.frozen(), jax.lax.stop_gradient(x)
-  scores, size = model.scores(x), _rows_at_once(len(x))
+  scores, size = model.scores(x), min(len(x), rows_at_once())
 
   def add(i: Int[Array, ""], total: tuple[Array, Array]) -> tuple[Array, Array]:
     start = jnp.minimum(i * size, len(x) - size)  # The last chunk may overlap.
@@ -135,21 +154,8 @@ def _streamed_nll(
   is_target: Bool[Array, " T"],
 ) -> Float[Array, ""]:
   """`_nll`, a few targets at a time, with a gradient for `x` alone."""
-  head, fixed = model.frozen(), jax.lax.stop_gradient(x)
-  size = _rows_at_once(len(x))
-  order, count = _targets_first(is_target), is_target.sum()
-
-  def add(i: Int[Array, ""], total: tuple[Array, Array]) -> tuple[Array, Array]:
-    places = i * size + jnp.arange(size)
-    rows = order.at[places].get(mode="clip")
-    value, gradient = jax.value_and_grad(_nll, 1)(
-      head, fixed[rows], labels[rows], places < count
-    )
-    return total[0] + value, total[1].at[rows].add(gradient)
-
-  zeros = jnp.float32(0), jnp.zeros_like(fixed)
-  value, gradient = jax.lax.fori_loop(0, -(-count // size), add, zeros)
-  return _with_gradient(x, value, gradient)
+  values, gradient = nll_and_gradient(model, x, labels, is_target)
+  return _with_gradient(x, values.sum(), gradient)
 
 
 @jax.custom_jvp
@@ -162,11 +168,3 @@ def _with_gradient(x: Array, value: Float[Array, ""], gradient: Array) -> Array:
 def _with_gradient_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
   _, value, gradient = primals
   return value, jnp.sum(gradient * tangents[0])
-
-
-def _rows_at_once(rows: int) -> int:
-  return min(rows, 16 if jax.default_backend() == "cpu" else 64)
-
-
-def _targets_first(is_target: Bool[Array, " T"]) -> Int[Array, " T"]:
-  return jnp.argsort(~is_target, stable=True)

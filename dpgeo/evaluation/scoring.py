@@ -13,6 +13,7 @@ from dpgeo.evaluation.metrics import Score
 from dpgeo.evaluation.nll import held_out_nll
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.models.decoding import Decoding
+from dpgeo.terminal import counting
 
 _DECODING = {
   "e2e": Decoding(beams=5, max_new_tokens=100),
@@ -61,7 +62,9 @@ class Scorer:
   def _descriptions(self, test: Examples) -> dict[str, Score]:
     sample = test.spread(self.max_records)
     corpus = self.model.corpus(sample, self.max_length, "completion", "test")
-    nll = held_out_nll(self.model.pretrained.model, corpus, self.batch_size)
+    with counting("records scored", len(corpus)) as bar:
+      model = self.model.pretrained.model
+      nll = held_out_nll(model, corpus, self.batch_size, bar.update)
     scores = {
       "NLL": Score(
         nll,
@@ -80,8 +83,7 @@ class Scorer:
     own = [references[source] for source, _ in asked.rows]
     rouge = metrics.caption_rouge_l if self.task == "e2e" else metrics.rouge_l
     for name, metric in (("BLEU", metrics.bleu), ("ROUGE-L", rouge)):
-      value, protocol = metric(texts, own)
-      scores[name] = Score(value, f"{protocol} {how}")
+      scores[name] = _with(metric(texts, own), how)
     return scores
 
   def _glue(self, tests: dict[str, Examples]) -> dict[str, Score]:
@@ -114,8 +116,7 @@ class Scorer:
     self, test: Examples, metric: Callable[[list[str], list[str]], Score]
   ) -> Score:
     asked, texts, how = self._complete(test)
-    value, protocol = metric(texts, [row[-1] for row in asked.rows])
-    return Score(value, f"{protocol} {how}")
+    return _with(metric(texts, [row[-1] for row in asked.rows]), how)
 
   def _complete(self, test: Examples) -> tuple[Examples, list[str], str]:
     """The examples that were asked, the model's texts, and the protocol."""
@@ -130,6 +131,10 @@ class Scorer:
     search = f"Beam {d.beams}" if d.beams > 1 else "Greedy"
     how = f"{search}, up to {d.max_new_tokens} tokens. {_extent(asked, test, 'inputs')}"
     return asked, texts, how
+
+
+def _with(score: Score, how: str) -> Score:
+  return score._replace(protocol=f"{score.protocol} {how}")
 
 
 def _mean(scores: dict[str, Score], *, explained: bool = False) -> Score:

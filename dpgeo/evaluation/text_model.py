@@ -17,6 +17,7 @@ from dpgeo.data.tokens import Corpus
 from dpgeo.data.vocabulary import Vocabulary
 from dpgeo.models import decoding, hub
 from dpgeo.models.pretrained import Pretrained, load_pretrained, named_dtype
+from dpgeo.terminal import counting
 
 DTYPES = ("auto", "float32", "bfloat16")
 USUAL_MAX_LENGTH = 512
@@ -104,9 +105,16 @@ class TextModel:
     model, encoder = self.pretrained.model, Encoder(examples.template, self.vocabulary)
     stops = self.stops(examples.template)
     prompts = encoder.prompts(examples, model.config.max_length)
-    found = decoding.generate(
-      model, prompts, settings, stops=stops, key=key, batch_size=batch_size
-    )
+    with counting("texts written", len(prompts)) as bar:
+      found = decoding.generate(
+        model,
+        prompts,
+        settings,
+        stops=stops,
+        key=key,
+        batch_size=batch_size,
+        progress=bar.update,
+      )
     if cut := sum(tokens[-1] not in stops for tokens in found):
       checks.notify(
         f"{cut:,} of {len(found):,} texts reached --max_new_tokens, or the end of the "

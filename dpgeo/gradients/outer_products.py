@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from dpgeo import on_cpu
 from dpgeo.trees import wide_dtype, widen
 
 # Longer rows (a vocabulary) are summed in chunks, which shortens the worst-case chain
@@ -69,7 +70,7 @@ class OuterProducts:
 
     if self.product is not None:
       left, right = self.product
-      total = _einsum("etm,etn->mn", kept(left), scaled(right))
+      total = _sum_of_outer_products(kept(left), scaled(right))
     if self.lookup is not None:
       rows = scaled(widen(self.lookup.right))
       if self.product is None:
@@ -78,6 +79,15 @@ class OuterProducts:
     return total.reshape([self.shape[a] for a in self.axes]).transpose(
       np.argsort(self.axes)
     )
+
+
+def _sum_of_outer_products(
+  left: Float[Array, "examples T m"], right: Float[Array, "examples T n"]
+) -> Float[Array, "m n"]:
+  if not on_cpu.in_bfloat16(left.dtype):
+    return _einsum("etm,etn->mn", left, right)
+  columns = jax.lax.collapse(left.transpose(2, 0, 1), 1, 3)
+  return _einsum("mt,tn->mn", columns, jax.lax.collapse(right, 0, 2))
 
 
 def _norm_bound(product: Product | None, lookup: Lookup | None) -> Float[Array, ""]:

@@ -155,6 +155,19 @@ def _joined(parts: list[Any]) -> Any:
   if dtype != jnp.bfloat16:
     dtype = jnp.promote_types(dtype, jnp.float32)
   return jax.tree.map(
-    lambda *xs: jnp.concatenate([x.astype(dtype) if x.ndim == 2 else x for x in xs]),
+    lambda *xs: jnp.concatenate([_exactly(x, dtype) if x.ndim == 2 else x for x in xs]),
     *parts,
   )
+
+
+def _exactly(x: Array, dtype: jnp.dtype) -> Array:
+  """`x` in `dtype`, with the same value wherever it is used.
+
+  XLA may skip a conversion to bfloat16 for one use and not for another, so that a norm
+  would be of other values than the sum. It never skips `reduce_precision`.
+  """
+  if dtype != jnp.bfloat16:
+    return x.astype(dtype)
+  bits = jnp.finfo(dtype)
+  rounded = jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant)
+  return rounded.astype(dtype)

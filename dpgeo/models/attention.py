@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from dpgeo.models import kernels
 from dpgeo.models.config import DecoderConfig
 from dpgeo.models.layers import Linear, Norm
+from dpgeo.models.products import between_products
 
 
 class KeysAndValues(NamedTuple):
@@ -19,6 +20,24 @@ class KeysAndValues(NamedTuple):
 
   keys: Float[Array, "kv_heads S d"]
   values: Float[Array, "kv_heads S d"]
+
+
+class Branches(NamedTuple):
+  """One layer's cache, shared by several continuations of one prompt.
+
+  Attributes:
+    first: the slot for the first of the new tokens. The others follow it.
+    held: the position of each slot's token, or `UNSEEN` if it is not on that branch.
+  """
+
+  cache: KeysAndValues
+  first: Int[Array, ""]
+  held: Int[Array, "branches S"]
+
+
+UNSEEN = 2**30  # A position in every token's future.
+
+Past = KeysAndValues | Branches | None
 
 
 class Attention(nnx.Module):
@@ -31,7 +50,7 @@ class Attention(nnx.Module):
     dtype: DTypeLike,
     rngs: nnx.Rngs | None,
   ) -> None:
-    self.config, self.window, self.dtype = config, window, dtype
+    self.config, self.window, self.dtype = config, window, between_products(dtype)
     self.rotary = (window and config.window_rotary) or config.rotary
     linear = functools.partial(Linear, bias=config.qkv_bias, dtype=dtype, rngs=rngs)
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
@@ -50,20 +69,24 @@ class Attention(nnx.Module):
     self,
     x: Float[Array, "T width"],
     positions: Int[Array, " T"],
-    past: KeysAndValues | None,
+    past: Past,
     rngs: nnx.Rngs | None,
   ) -> tuple[Float[Array, "T width"], KeysAndValues]:
     c = self.config
     q, k, v = (part.astype(self.dtype) for part in self._project(x, positions, rngs))
     k, v = k.swapaxes(0, 1), v.swapaxes(0, 1)
-    if past is not None:
-      k = jax.lax.dynamic_update_slice_in_dim(past.keys, k, positions[0], axis=1)
-      v = jax.lax.dynamic_update_slice_in_dim(past.values, v, positions[0], axis=1)
+    cache, first, held = past if isinstance(past, Branches) else (past, None, None)
+    if cache is not None:
+      first = positions[0] if first is None else first
+      k = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, first, axis=1)
+      v = jax.lax.dynamic_update_slice_in_dim(cache.values, v, first, axis=1)
 
     scale = c.attention_scale or c.head_dim**-0.5
-    mixed = kernels.attend(
-      q, k, v, positions, kernels.Scoring(scale, c.attention_cap, self.window)
-    )
+    scoring = kernels.Scoring(scale, c.attention_cap, self.window)
+    if held is None:
+      mixed = kernels.attend(q, k, v, positions, scoring)
+    else:
+      mixed = kernels.written_out(q, k, v, positions, scoring, held)
     return self.out(mixed.reshape(len(x), -1), rngs), KeysAndValues(k, v)
 
   def _project(

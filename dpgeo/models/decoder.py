@@ -16,16 +16,10 @@ from jaxtyping import Array, Float, Int
 
 from dpgeo import checks
 from dpgeo.models import sharding
-from dpgeo.models.attention import Attention, KeysAndValues
+from dpgeo.models.attention import Attention, Branches, KeysAndValues, Past
 from dpgeo.models.config import DecoderConfig
-from dpgeo.models.layers import (
-  Embedding,
-  Linear,
-  Norm,
-  contract_to_float32,
-  padded,
-  soft_cap,
-)
+from dpgeo.models.layers import Embedding, Linear, Norm, padded, soft_cap
+from dpgeo.models.products import between_products, contract_to_float32
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
   "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -75,7 +69,7 @@ class Block(nnx.Module):
     self,
     x: _Stream,
     positions: Int[Array, " T"],
-    past: KeysAndValues | None,
+    past: Past,
     rngs: nnx.Rngs | None,
   ) -> tuple[_Stream, KeysAndValues]:
     y, present = self.attention(self.attention_norm(x), positions, past, rngs)
@@ -90,7 +84,7 @@ def _apply(
   block: Block,
   x: _Stream,
   positions: Int[Array, " T"],
-  past: KeysAndValues | None,
+  past: Past,
   key: Array | None,
 ) -> tuple[_Stream, KeysAndValues]:
   """Under `jit`, blocks that are alike are traced and differentiated only once."""
@@ -172,7 +166,16 @@ class Decoder(nnx.Module):
 
     With `remat`, a gradient needs less memory, and there is no cache.
     """
-    positions = start + jnp.arange(len(tokens))
+    return self._run(tokens, start + jnp.arange(len(tokens)), cache, rngs, remat)
+
+  def _run(
+    self,
+    tokens: Int[Array, " T"],
+    positions: Int[Array, " T"],
+    cache: Sequence[Past],
+    rngs: nnx.Rngs | None = None,
+    remat: bool = False,
+  ) -> tuple[_Stream, list[KeysAndValues]]:
     x = self.embedding(tokens) * self.config.embedding_scale
     if self.position_embedding is not None:
       x += self.position_embedding(positions)
@@ -228,5 +231,16 @@ class Decoder(nnx.Module):
 
   def empty_cache(self, length: int) -> list[KeysAndValues]:
     """Room for each layer's keys and values at `length` positions."""
-    zeros = jnp.zeros((self.config.kv_heads, length, self.config.head_dim), self.dtype)
+    shape = self.config.kv_heads, length, self.config.head_dim
+    zeros = jnp.zeros(shape, between_products(self.dtype))
     return [KeysAndValues(zeros, zeros)] * self.config.layers
+
+
+def extend_branches(
+  model: Decoder,
+  tokens: Int[Array, " branches"],
+  position: Int[Array, ""],
+  cache: Sequence[Branches],
+) -> tuple[_Stream, list[KeysAndValues]]:
+  """`Decoder.read`, for one more token on each of several branches."""
+  return model._run(tokens, jnp.full(len(tokens), position), cache)

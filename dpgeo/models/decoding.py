@@ -4,19 +4,23 @@ import dataclasses
 import functools
 import math
 import secrets
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, Float, Int, Key
 
-from dpgeo import checks, processes
+from dpgeo import checks, on_cpu, processes
 from dpgeo.models import sharding
-from dpgeo.models.decoder import Decoder
+from dpgeo.models.attention import UNSEEN, Branches, KeysAndValues
+from dpgeo.models.decoder import Decoder, extend_branches
+from dpgeo.models.products import contract_to_float32
 from dpgeo.models.searches import Beams, Limits, Sampling
 from dpgeo.trees import Tree
+
+_FIRST_ROOM, _SLICE = 32, 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,6 +70,7 @@ def generate(
   stops: Sequence[int] = (),
   key: Array | None = None,
   batch_size: int = 16,
+  progress: Callable[[int], object] | None = None,
 ) -> list[list[int]]:
   """The tokens that follow each prompt, up to and including a stop token.
 
@@ -76,6 +81,7 @@ def generate(
     stops: the tokens that end a text.
     key: makes sampling repeatable, whatever the batch size.
     batch_size: how many prompts are decoded at once.
+    progress: called after each batch, with the number of its prompts.
   """
   decoding, context = decoding or Decoding(), model.config.max_length
   size = min(checks.integer("batch_size", batch_size), max(len(prompts), 1))
@@ -106,55 +112,132 @@ def generate(
     found = _decode(model, ids, lengths, rows, np.array(stops, np.int32), key, decoding)
     for i, tokens, length in zip(rows, *jax.device_get(found), strict=True):
       results[i] = tokens[:length].tolist()
+    if progress:
+      progress(min(size, len(order) - start))
   return results
 
 
-@functools.partial(jax.jit, static_argnames="decoding")
+class _Batch(NamedTuple):
+  """The searches of some prompts, after `step` tokens.
+
+  A prompt's beams share one cache: its own slots, and then one for each beam at each
+  step. When the search drops a beam or forks one, only `held` changes.
+  """
+
+  step: Int[Array, ""]
+  search: Any
+  last: Float[Array, "batch beams width"]
+  held: Int[Array, "batch beams S"]
+  cache: list[KeysAndValues]
+
+
 def _decode(
+  model: Decoder,
+  ids: Int[np.ndarray, "batch width"],
+  lengths: Int[np.ndarray, " batch"],
+  numbers: Int[np.ndarray, " batch"],
+  stops: Int[np.ndarray, " stops"],
+  key: Key[Array, ""],
+  decoding: Decoding,
+) -> tuple[Int[Array, "batch new"], Int[Array, " batch"]]:
+  """Every step reads the whole cache, so that grows only while a search goes on."""
+  batch, room = _begin(model, ids, lengths, numbers, key, decoding), 0
+  while True:
+    more = min(max(_FIRST_ROOM, room), decoding.max_new_tokens - room)
+    batch, (done, found) = _go_on(model, batch, lengths, stops, decoding, room, more)
+    room += more
+    if done or room == decoding.max_new_tokens:
+      return found
+
+
+@functools.partial(jax.jit, static_argnames="d")
+def _begin(
   model: Decoder,
   ids: Int[Array, "batch width"],
   lengths: Int[Array, " batch"],
   numbers: Int[Array, " batch"],
-  stops: Int[Array, " stops"],
   key: Key[Array, ""],
-  decoding: Decoding,
-) -> tuple[Int[Array, "batch new"], Int[Array, " batch"]]:
-  d, new = decoding, decoding.max_new_tokens
-  ids, lengths, numbers = sharding.by_records((ids, lengths, numbers), model.mesh)
-  keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+  d: Decoding,
+) -> _Batch:
+  def one(ids: Array, length: Array, number: Array) -> Tree:
+    x, cache = model.read(ids)
+    new, own = d.max_new_tokens, jax.random.fold_in(key, number)
+    search = Beams.start(new, d.beams) if d.beams > 1 else Sampling.start(new, own)
+    slots = jnp.arange(len(ids))
+    shared = x[length - 1], jnp.where(slots < length, slots, UNSEEN)
+    return search, *(jnp.repeat(a[None], d.beams, 0) for a in shared), cache
 
-  def begin(ids: Array, length: Array, key: Array) -> Tree:
-    # The padding's slots lie ahead of the prompt, and are overwritten before use.
-    x, cache = model.read(ids, 0, model.empty_cache(len(ids) + new))
-    logits = model.logits(x[length - 1][None])[0]
-    search = Beams.start(new, d.beams) if d.beams > 1 else Sampling.start(new, key)
-    copies = jax.tree.map(lambda a: jnp.repeat(a[None], d.beams, 0), (logits, cache))
-    return search, *copies
+  prompts = sharding.by_records((ids, lengths, numbers), model.mesh)
+  return _Batch(jnp.int32(0), *jax.vmap(one)(*prompts))
 
-  def advance(
-    step: Array, length: Array, search: Any, logits: Array, cache: Tree
-  ) -> Tree:
-    limits = Limits(stops, jnp.minimum(new, model.config.max_length - length))
+
+@functools.partial(jax.jit, static_argnames=("d", "room", "more"))
+def _go_on(
+  model: Decoder,
+  batch: _Batch,
+  lengths: Int[Array, " batch"],
+  stops: Int[Array, " stops"],
+  d: Decoding,
+  room: int,
+  more: int,
+) -> tuple[_Batch, Tree]:
+  """Up to `more` steps after the first `room`; then if all are done, and their best."""
+  width = batch.held.shape[-1] - room * d.beams
+
+  def advance(step: Array, length: Array, logits: Array, *state: Any) -> Tree:
+    search, held, cache = state
+    limits = Limits(
+      stops, jnp.minimum(d.max_new_tokens, model.config.max_length - length)
+    )
     if d.beams > 1:
       search, (parents, tokens) = search.advance(
         logits, step, limits, length_penalty=d.length_penalty
       )
-      cache = jax.tree.map(lambda a: a[parents], cache)
+      held = held[parents]
     else:
       search, tokens = search.advance(
         logits, step, limits, temperature=d.temperature, top_k=d.top_k, top_p=d.top_p
       )
-    x, cache = jax.vmap(model.read, (0, None, 0))(tokens[:, None], length + step, cache)
-    return search, model.logits(x[:, 0]), cache
+    first, position = width + step * d.beams, length + step
+    own = jnp.where(jnp.eye(d.beams, dtype=bool), position, UNSEEN)
+    held = jax.lax.dynamic_update_slice_in_dim(held, own, first, axis=1)
+    branches = [Branches(layer, first, held) for layer in cache]
+    last, cache = extend_branches(model, tokens, position, branches)
+    return search, last, held, cache
 
   # One loop for the batch: under vmap, a loop would copy the cache at every step.
-  def body(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
-    step, states = carry
-    return step + 1, jax.vmap(functools.partial(advance, step))(lengths, *states)
+  def body(b: _Batch) -> _Batch:
+    logits = jax.vmap(functools.partial(_logits, model))(b.last)
+    each = jax.vmap(functools.partial(advance, b.step))
+    return _Batch(b.step + 1, *each(lengths, logits, b.search, b.held, b.cache))
 
-  _, (search, _, _) = jax.lax.while_loop(
-    lambda carry: (carry[0] < new) & ~carry[1][0].done.all(),
+  def grown(x: Array, fill: int = 0) -> Array:
+    widths = [(0, more * d.beams * (axis == 2)) for axis in range(x.ndim)]
+    return jnp.pad(x, widths, constant_values=fill)
+
+  batch = jax.lax.while_loop(
+    lambda b: (b.step < room + more) & ~b.search.done.all(),
     body,
-    (jnp.int32(0), jax.vmap(begin)(ids, lengths, keys)),
+    batch._replace(
+      held=grown(batch.held, UNSEEN), cache=jax.tree.map(grown, batch.cache)
+    ),
   )
-  return sharding.replicated((search.tokens, search.length), model.mesh)
+  found = batch.search.done.all(), (batch.search.tokens, batch.search.length)
+  return batch, sharding.replicated(found, model.mesh)
+
+
+def _logits(model: Decoder, x: Float[Array, "T width"]) -> Float[Array, "T vocab"]:
+  """On a CPU, a slice of the head at a time: a product first copies its operand."""
+  table = (model.head or model.embedding).table[...]
+  if not on_cpu.is_backend() or model.mesh is not None or len(table) <= _SLICE:
+    return model.logits(x)
+  normed = model.final_norm(x)
+
+  def fill(i: Int[Array, ""], scores: Array) -> Array:
+    start = jnp.minimum(i * _SLICE, len(table) - _SLICE)
+    part = on_cpu.moved(lambda t: jax.lax.dynamic_slice_in_dim(t, start, _SLICE), table)
+    own = contract_to_float32("td,vd->tv", normed, part, model.dtype)
+    return jax.lax.dynamic_update_slice_in_dim(scores, own, start, axis=1)
+
+  zeros = jnp.zeros((len(x), len(table)), jnp.float32)
+  return model.capped(jax.lax.fori_loop(0, -(-len(table) // _SLICE), fill, zeros))

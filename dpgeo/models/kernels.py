@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from dpgeo import checks
-from dpgeo.models.layers import contract, contract_to_float32, soft_cap
+from dpgeo.models.layers import soft_cap
+from dpgeo.models.products import contract, contract_to_float32
 
 # From about this many tokens, a layer's scores outweigh its other activations.
 _FUSED_FROM = 500
@@ -39,13 +40,22 @@ def attend(
 
 
 def written_out(
-  q: _Queries, k: _Keys, v: _Keys, positions: Int[Array, " T"], scoring: Scoring
+  q: _Queries,
+  k: _Keys,
+  v: _Keys,
+  positions: Int[Array, " T"],
+  scoring: Scoring,
+  held: Int[Array, "T S"] | None = None,
 ) -> _Queries:
-  """Holds the float32 scores of every pair of tokens."""
+  """Holds the float32 scores of every pair of tokens.
+
+  `held` is each key's position, as each query sees it. By default they are in order.
+  """
+  held = jnp.arange(k.shape[1])[None, :] if held is None else held
   grouped = q.reshape(len(q), len(k), -1, q.shape[-1])
   scores = contract_to_float32("thgd,hsd->hgts", grouped, k, q.dtype)
   scores = soft_cap(scores * scoring.scale, scoring.cap)
-  distance = positions[:, None] - jnp.arange(k.shape[1])[None, :]
+  distance = positions[:, None] - held
   visible = (distance >= 0) & (distance < (scoring.window or k.shape[1]))
   weights = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf))
   return contract("hgts,hsd->thgd", weights, v, q.dtype).reshape(q.shape)

@@ -1,6 +1,5 @@
 """The decoder's small parts. Products run in the compute type, the rest in float32."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,37 +9,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dpgeo.models.config import DecoderConfig
+from dpgeo.models.products import contract
 from dpgeo.models.sharding import gathered
 
 # Accelerators multiply whole tiles. GPT-2's 50,257 rows would keep them off that path.
 _TILE = 128
-
-
-def contract(subscripts: str, x: Array, y: Array, dtype: DTypeLike) -> Array:
-  """An einsum in the type `dtype`. float32 is exact on accelerators too."""
-  precision = "highest" if jnp.dtype(dtype) == jnp.float32 else None
-  return jnp.einsum(subscripts, x.astype(dtype), y.astype(dtype), precision=precision)
-
-
-def contract_to_float32(subscripts: str, x: Array, y: Array, dtype: DTypeLike) -> Array:
-  """`contract`, with a result that is not rounded to `dtype`. Its derivatives are.
-
-  JAX's own would make the backward pass's products, and their operands, float32.
-  """
-  if jnp.dtype(dtype).itemsize >= 4:
-    return contract(subscripts, x, y, dtype).astype(jnp.float32)
-  return _unrounded(subscripts, x.astype(dtype), y.astype(dtype))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _unrounded(subscripts: str, x: Array, y: Array) -> Array:
-  return jnp.einsum(subscripts, x, y, preferred_element_type=jnp.float32)
-
-
-@_unrounded.defjvp
-def _unrounded_jvp(subscripts: str, primals: tuple, tangents: tuple) -> tuple:
-  _, change = jax.jvp(functools.partial(jnp.einsum, subscripts), primals, tangents)
-  return _unrounded(subscripts, *primals), change.astype(jnp.float32)
 
 
 def padded(vocab_size: int) -> int:
@@ -81,7 +54,7 @@ class Linear(nnx.Module):
     kernel = gathered(self.kernel[...].astype(self.dtype), self.in_use)
     y = contract("ti,io->to", x, kernel, self.dtype)
     if self.bias is not None:
-      y += self.bias[...].astype(self.dtype)[None, :]
+      y += self.bias[...].astype(y.dtype)[None, :]
     return y if self.adapter is None else y + self.adapter(x, rngs)
 
 

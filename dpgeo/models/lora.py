@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 
 from dpgeo import checks, processes
 from dpgeo.geometry import starts
-from dpgeo.models.layers import Linear, contract
+from dpgeo.models.layers import Linear
+from dpgeo.models.products import contract
 
 STARTS = ("spectral", "random", "zero")
 
@@ -103,8 +104,9 @@ class LoRA(nnx.Module):
       kept = jax.random.bernoulli(rngs.dropout(), 1 - self.dropout, x.shape)
       x = jnp.where(kept, x / (1 - self.dropout), 0)
     a, b = self.difference()
-    low = contract("...i,ik->...k", x, a, self.dtype)
-    return self.scale * contract("...k,ko->...o", low, b, self.dtype)
+    low = contract("ti,ik->tk", x.reshape(-1, len(a)), a, self.dtype)
+    y = contract("tk,ko->to", self.scale * low, b, self.dtype)
+    return y.reshape(*x.shape[:-1], -1)
 
   def difference(self) -> tuple[Float[Array, "in k"], Float[Array, "k out"]]:
     """Factors of AB − A₀B₀, without the scale. k is 2r, or r after a zero start."""

@@ -18,6 +18,7 @@ from scipy import optimize
 from dpgeo import checks
 
 ACCOUNTANTS = ("pld", "rdp")
+UNACCOUNTED = "none"  # For a plan whose noise only imitates a private one's: ε = ∞.
 
 # Below this σ the privacy loss overflows PLD's arithmetic, and ε is in the hundreds
 # for one step. Such plans report ε = ∞, which is always a true bound.
@@ -47,7 +48,7 @@ def composed(
   lots: _Lots = collections.Counter()
   for sigma, rate, steps in runs:
     lots[sigma, rate] += steps
-  if min(sigma for sigma, _ in lots) < MIN_NOISE:
+  if accountant == UNACCOUNTED or min(sigma for sigma, _ in lots) < MIN_NOISE:
     return math.inf
   return (_rdp_epsilon if accountant == "rdp" else _pld_epsilon)(lots, delta)
 

@@ -1,6 +1,7 @@
 """Clipping and summing: one example moves the result by at most `clip_norm`."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -11,12 +12,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from dpgeo import checks
+from dpgeo import checks, on_cpu
 from dpgeo.privacy import devices
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.rule import ClipRule, Coordinates, PerMatrix, is_automatic, make_rule
 from dpgeo.privacy.sampler import padded_rows
 from dpgeo.trees import Tree, path_name, widen
+
+# On a CPU, a chain of additions is many times as fast as a sum over the first axis.
+_FEW_TERMS = 16
 
 
 @jax.tree_util.register_dataclass
@@ -60,7 +64,9 @@ class Dense(NamedTuple):
 
   def weighted_sum(self, scale: Float[Array, "examples layers"]) -> Array:
     g, scale = self._by_layer(scale.shape[1]), scale[:, :, None]
-    total = jnp.sum(jnp.where(scale > 0, scale.astype(g.dtype) * g, 0), axis=0)
+    terms = jnp.where(scale > 0, scale.astype(g.dtype) * g, 0)
+    written_out = on_cpu.is_backend() and 0 < len(terms) <= _FEW_TERMS
+    total = functools.reduce(jnp.add, terms) if written_out else terms.sum(axis=0)
     return total.reshape(self.grads.shape[1:])
 
   def _by_layer(self, layers: int) -> Float[Array, "examples layers _"]:

@@ -11,6 +11,7 @@ from dpgeo import checks
 from dpgeo.privacy import accounting
 
 _MAX_STEPS = 2**31 - 2  # The mechanism counts in int32.
+_ACCOUNTANTS = (*accounting.ACCOUNTANTS, accounting.UNACCOUNTED)  # Stored by position.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class PrivacyPlan:
       σ·clip_norm. Zero means no privacy, and ε = ∞.
     delta: δ of the (ε, δ) guarantee. Choose it well below 1/N.
     accountant: "pld" (privacy loss distributions, tight) or "rdp" (Rényi, looser).
+      Under "none" the plan claims no privacy, whatever its noise.
   """
 
   num_examples: int
@@ -58,7 +60,8 @@ class PrivacyPlan:
     }
     for name, value in checked.items():  # NumPy scalars become plain numbers.
       object.__setattr__(self, name, value)
-    checks.choice("accountant", self.accountant, accounting.ACCOUNTANTS)
+    if self.accountant != accounting.UNACCOUNTED:
+      checks.choice("accountant", self.accountant, accounting.ACCOUNTANTS)
     if self.lot_size > self.num_examples:
       raise checks.UsageError(
         f"lot_size={self.lot_size} is larger than the data "
@@ -86,6 +89,7 @@ class PrivacyPlan:
   ) -> Self:
     """The plan with the least noise that spends at most `epsilon` (inf: no noise)."""
     epsilon = check_epsilon("epsilon", epsilon)
+    checks.choice("accountant", accountant, accounting.ACCOUNTANTS)
     plan = cls(
       num_examples=num_examples,
       lot_size=lot_size,
@@ -114,10 +118,24 @@ class PrivacyPlan:
     )
 
 
+def scaled_down(plan: PrivacyPlan, factor: int) -> PrivacyPlan:
+  """A cheap imitation of `plan`, which is not private (Sander et al. 2023, "TAN").
+
+  It has the same steps and the same noise in each mean gradient, from smaller lots.
+  """
+  lot_size = max(1, round(plan.lot_size / factor))
+  return dataclasses.replace(
+    plan,
+    lot_size=lot_size,
+    noise_multiplier=plan.noise_multiplier * lot_size / plan.lot_size,
+    accountant=accounting.UNACCOUNTED,
+  )
+
+
 def pack(plan: PrivacyPlan) -> UInt32[np.ndarray, "6 2"]:
   """The bits of the plan's fields as float64, a row each: JAX holds these unrounded."""
   *fields, accountant = dataclasses.astuple(plan)
-  values = np.array([*fields, accounting.ACCOUNTANTS.index(accountant)], "<f8")
+  values = np.array([*fields, _ACCOUNTANTS.index(accountant)], "<f8")
   return values.view("<u4").reshape(6, 2)
 
 
@@ -131,7 +149,7 @@ def unpack(bits: UInt32[np.ndarray, "6 2"]) -> PrivacyPlan:
     steps=int(steps),
     noise_multiplier=sigma,
     delta=delta,
-    accountant=accounting.ACCOUNTANTS[int(accountant)],
+    accountant=_ACCOUNTANTS[int(accountant)],
   )
 
 

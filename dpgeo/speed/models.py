@@ -6,13 +6,12 @@ from flax import nnx
 
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import add_lora
-from dpgeo.models.pretrained import default_dtype
 from dpgeo.speed.workloads import Workload
 
 
 def random_model(workload: Workload) -> Decoder:
   """In the trainer's types, and never held in a wider one."""
-  architecture, dtype = workload.architecture(), default_dtype()
+  architecture, dtype = workload.architecture(), jnp.dtype(workload.dtype())
   held = dtype if workload.ranks else jnp.float32
 
   @jax.jit

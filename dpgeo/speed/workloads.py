@@ -10,6 +10,7 @@ from dpgeo import checks
 from dpgeo.models import hub
 from dpgeo.models.config import DecoderConfig
 from dpgeo.models.pretrained import family_of
+from dpgeo.training import precision
 
 CLIP_NORM = 0.1
 
@@ -79,6 +80,10 @@ class Workload:
     """The model's sizes."""
     config = self.config()
     return family_of(config).read_config(config)
+
+  def dtype(self) -> str:
+    """The type that the trainer would choose. This starts JAX."""
+    return precision.fastest(self.architecture())
 
   def ids(self) -> Int[np.ndarray, "lot_size tokens+1"]:
     """One lot. The last token is only predicted."""

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from dpgeo import checks
 from dpgeo.sweeps import tuning
@@ -12,7 +12,7 @@ from dpgeo.training import identity
 from dpgeo.training.config import flatten
 from dpgeo.training.folder import RunFolder
 
-RATE = "optimizer.learning_rate"
+RATE, SCALE = "optimizer.learning_rate", "privacy.scale_down"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Cell:
   Attributes:
     name: the folder's path within the sweep.
     settings: the whole config, flattened. Its rate is the first to be tried.
+    known: trials that were run elsewhere.
   """
 
   name: str
@@ -29,12 +30,31 @@ class Cell:
   settings: dict[str, Any]
   seeds: Sequence[int]
   trials: int
+  extra_trials: int = 0
+  scale_down: int = 1
+  known: tuning.Tried = dataclasses.field(default_factory=dict)
 
   @property
   def test_settings(self) -> dict[str, Any]:
     """The config's `test` section."""
     own = {k: v for k, v in self.settings.items() if k.startswith("test.")}
     return {name.removeprefix("test."): value for name, value in own.items()}
+
+  @property
+  def reuses_a_trial(self) -> bool:
+    """Whether the best trial is the first seed's run. An imitation cannot be."""
+    return self.trials == 1 or self.scale_down == 1
+
+  @property
+  def for_trials(self) -> Self:
+    """The cell in which the search runs: this one, or its cheap imitation."""
+    if self.scale_down == 1:
+      return self
+    return dataclasses.replace(
+      self,
+      folder=self.folder / f"not-private,scale_down={self.scale_down}",
+      settings=self.settings | {SCALE: self.scale_down},
+    )
 
   def run(self, rate: float | None, seed: int) -> RunFolder:
     """The folder of one run."""
@@ -59,13 +79,17 @@ class Cell:
   def search(self) -> tuple[tuning.Tried, float | None]:
     """The first seed's finished trials, and the next rate to try, if there is one."""
     tried: dict[float, float] = {}
-    while self.trials > 1 and len(tried) < self.trials:
+    while self.trials > 1 and len(tried) < self.trials + self.extra_trials:
+      if len(tried) >= self.trials and tuning.is_bracketed(tried):
+        break
       rate = tuning.next_rate(tried) if tried else self.settings[RATE]
-      run = self.run(rate, self.seeds[0])
+      run = self.for_trials.run(rate, self.seeds[0])
       if run.diverged.exists():
         tried[rate] = math.inf
-      elif self.has_finished(run):
+      elif self.for_trials.has_finished(run):
         tried[rate] = run.stored_results()["eval_nll"]
+      elif rate in self.known:
+        tried[rate] = self.known[rate]
       else:
         return tried, rate
     return tried, None
@@ -73,5 +97,6 @@ class Cell:
   def chosen_runs(self) -> list[tuple[float | None, int]]:
     """The rate and the seed of each run to report: none until the search has ended."""
     tried, pending = self.search()
-    rate = tuning.best_rate(tried) if tried else self.settings[RATE]
+    choose = tuning.best_rate if self.reuses_a_trial else tuning.interpolated
+    rate = choose(tried) if tried else self.settings[RATE]
     return [] if pending else [(rate, seed) for seed in self.seeds]

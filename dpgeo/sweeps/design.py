@@ -39,6 +39,9 @@ class Sweep:
     seeds: one run for each, at the chosen learning rate.
     trials: how many learning rates each row tries on each task's validation records,
       starting from its own. 1 is no tuning.
+    extra_trials: up to so many more, while the best rate is the lowest or highest.
+    scale_down: above 1, trials are so many times cheaper, and are not private: they
+      take the same steps with that fraction of the lot and of σ.
     averages: further columns, each the mean of the scores that it names.
     notes: printed below the table.
   """
@@ -48,11 +51,15 @@ class Sweep:
   tasks: Mapping[str, Settings] = dataclasses.field(default_factory=lambda: {"": {}})
   seeds: Sequence[int] = (0,)
   trials: int = 1
+  extra_trials: int = 0
+  scale_down: int = 1
   averages: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
   notes: Sequence[str] = ()
 
   def __post_init__(self) -> None:
     checks.integer("trials", self.trials)
+    checks.integer("extra_trials", self.extra_trials, minimum=0)
+    checks.integer("scale_down", self.scale_down)
     seeds = [checks.integer("seed", seed, minimum=0) for seed in self.seeds]
     if not (self.rows and self.tasks and seeds) or len(set(seeds)) < len(seeds):
       raise checks.UsageError(

@@ -37,9 +37,10 @@ class Manifest:
     """Each task, with the row's cell for it."""
     for task in self.sweep.tasks:
       name, sweep = cell_name(row, task), self.sweep
+      search = sweep.trials, sweep.extra_trials, sweep.scale_down
       yield (
         task,
-        Cell(name, self.root / name, self.settings[name], sweep.seeds, sweep.trials),
+        Cell(name, self.root / name, self.settings[name], sweep.seeds, *search),
       )
 
   @classmethod

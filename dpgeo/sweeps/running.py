@@ -6,13 +6,14 @@ import gc
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
 from ml_collections import ConfigDict
 
 from dpgeo import checks, files
 from dpgeo.models.sharding import make_mesh
 from dpgeo.processes import on_first
-from dpgeo.sweeps.cell import Cell
+from dpgeo.sweeps.cell import SCALE, Cell
 from dpgeo.sweeps.design import Sweep
 from dpgeo.sweeps.manifest import Manifest, cell_configs
 from dpgeo.sweeps.records import SameRecords
@@ -60,7 +61,7 @@ def run_sweep(
     for cell in share:
       seeds = ", ".join(map(str, cell.seeds))
       print(f"{cell.name}: trials {cell.trials}, seeds {seeds}")
-    runs = sum(cell.trials + len(cell.seeds) - 1 for cell in share)
+    runs = sum(cell.trials + len(cell.seeds) - cell.reuses_a_trial for cell in share)
     print(
       f"{runs} runs in job {job} of {jobs}. Up to {len(units)} jobs would have work."
     )
@@ -102,10 +103,17 @@ class _Runner:
 
   def finish(self) -> None:
     while (trial := on_first(lambda: self.cell.search()[1])) is not None:
-      self._train(trial, self.cell.seeds[0])
+      self._for_trials()._train(trial, self.cell.seeds[0])
     for rate, seed in on_first(self.cell.chosen_runs):
       self._train(rate, seed)
       self._score(self.cell.run(rate, seed))
+
+  def _for_trials(self) -> Self:
+    cell, config = self.cell.for_trials, copy.deepcopy(self.config)
+    config.privacy.scale_down = cell.settings[SCALE]
+    if cell is not self.cell:  # Only its last NLL counts.
+      config.train.eval_every = 0
+    return dataclasses.replace(self, cell=cell, config=config)
 
   def _train(self, rate: float | None, seed: int) -> None:
     run, config = self.cell.run(rate, seed), copy.deepcopy(self.config)

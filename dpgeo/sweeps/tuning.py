@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 _FACTOR = 3
 
 # For each rate that was tried, its validation NLL: infinite if it diverged.
@@ -17,6 +19,19 @@ def best_rate(tried: Tried) -> float:
 def is_bracketed(tried: Tried) -> bool:
   """Whether a lower and a higher rate both did worse than the best."""
   return min(tried) < best_rate(tried) < max(tried)
+
+
+def interpolated(tried: Tried) -> float:
+  """The bottom of the parabola, in log rate, through the best rate and its neighbours.
+
+  Without two neighbours whose NLL is finite, it is the best rate itself.
+  """
+  rates, best = sorted(tried), best_rate(tried)
+  near = rates[max(rates.index(best) - 1, 0) : rates.index(best) + 2]
+  if len(near) < 3 or not all(math.isfinite(tried[rate]) for rate in near):
+    return best
+  curvature, slope, _ = np.polyfit(np.log(near), [tried[rate] for rate in near], 2)
+  return float(f"{math.exp(-slope / (2 * curvature)):.2g}")
 
 
 def next_rate(tried: Tried) -> float:

@@ -12,13 +12,13 @@ from dpgeo import processes
 from dpgeo.models import pretrained
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import LoRAStart, add_lora
-from dpgeo.privacy.plan import PrivacyPlan
+from dpgeo.privacy.plan import PrivacyPlan, scaled_down
 from dpgeo.training.config import lora_rank
 
 
 def plan(config: ConfigDict, num_examples: int) -> PrivacyPlan:
-  """The plan that spends `privacy.epsilon`."""
-  return PrivacyPlan.calibrate(
+  """The plan that spends `privacy.epsilon`, or its imitation."""
+  whole = PrivacyPlan.calibrate(
     num_examples=num_examples,
     lot_size=config.privacy.lot_size,
     steps=config.train.steps,
@@ -26,6 +26,8 @@ def plan(config: ConfigDict, num_examples: int) -> PrivacyPlan:
     delta=config.privacy.delta,
     accountant=config.privacy.accountant,
   )
+  factor = config.privacy.scale_down
+  return whole if factor == 1 else scaled_down(whole, factor)
 
 
 def outline(config: ConfigDict) -> pretrained.Pretrained:

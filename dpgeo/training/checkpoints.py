@@ -5,6 +5,7 @@ Each is a folder named after its step. It holds Orbax's `state/`, `notes.json`, 
 in an array, and one in a secret would change the noise.
 """
 
+import contextlib
 import hashlib
 import json
 import shutil
@@ -57,6 +58,16 @@ class Checkpoints:
     """The notes of a checkpoint."""
     path = self._folder / str(step) / "notes.json"
     return files.read_versioned(path, FORMAT_VERSION)
+
+  def any_notes(self) -> dict[str, Any]:
+    """Those of the newest checkpoint whose notes are whole, or none. It is quick."""
+    for step in self._steps():
+      folder = self._folder / str(step)
+      with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        digest = json.loads((folder / _DIGESTS).read_bytes())["notes.json"]
+        if digest == _digest(folder / "notes.json"):
+          return self.notes(step)
+    return {}
 
   def restore(self, step: int, like: RunState) -> RunState:
     """The state of a checkpoint. Newer ones, being damaged, are moved aside."""

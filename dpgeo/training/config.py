@@ -54,6 +54,7 @@ def default_config() -> ConfigDict:
         "clip_norm": 0.1,
         "clipping": "global",
         "accountant": "pld",
+        "scale_down": 1,  # Above 1, the run is a cheap imitation, and is not private.
       },
       "optimizer": {
         "name": "dp_adam",
@@ -91,7 +92,7 @@ def default_config() -> ConfigDict:
         "steps": FieldReference(100),
         "microbatch_size": placeholder(int),
         "remat": placeholder(bool),
-        "buckets": 4,
+        "buckets": FieldReference(4),
         "target_share": 1.0,
         "eval_every": 0,
         "checkpoint_every": 50,
@@ -123,8 +124,8 @@ def check_config(config: ConfigDict) -> None:
     ("mesh.fsdp", 1),
     ("mesh.tensor", 1),
     ("optimizer.warmup_steps", 0),
+    ("privacy.scale_down", 1),
     ("test.batch_size", 1),
-    ("train.buckets", 1),
     ("train.checkpoint_every", 0),
     ("train.eval_every", 0),
   ):
@@ -137,6 +138,7 @@ def check_config(config: ConfigDict) -> None:
     ("privacy.lot_size", 1),
     ("test.max_new_tokens", 1),
     ("test.max_records", 1),
+    ("train.buckets", 1),
     ("train.microbatch_size", 1),
     ("train.steps", 1),
   ):

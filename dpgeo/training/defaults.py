@@ -8,11 +8,14 @@ import math
 
 from ml_collections import ConfigDict
 
+from dpgeo import on_cpu
+from dpgeo.data import buckets
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.training.config import lora_rank
 
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 5, 10, 1000
 _LARGEST_LOT = 2048
+_LARGE_LOT, _LONG_RUN = 256, 10_000  # From so many records, more buckets pay on a CPU.
 _STRONGEST_SIGNAL = 1e4  # About the most at which rates were measured.
 
 
@@ -31,6 +34,10 @@ def resolve(config: ConfigDict, num_examples: int) -> ConfigDict:
     # and with 1/ε, is well above one.
     worthwhile = min(n // 2, round(20 * min(privacy.epsilon, 8)))
     privacy.lot_size = max(usual_lot, worthwhile)
+  if train.buckets is None:
+    lot = privacy.lot_size / privacy.scale_down
+    pays = on_cpu.is_backend() and lot >= _LARGE_LOT and lot * train.steps >= _LONG_RUN
+    train.buckets = buckets.MANY if pays else buckets.FEW
   orthogonal = config.optimizer.name == "prism_muon"
   if config.lora.start_scale is None:
     config.lora.start_scale = 0.1 if orthogonal else 1.0

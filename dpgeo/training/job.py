@@ -24,7 +24,7 @@ from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import adapter_sizes
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.report import describe, privacy_report
-from dpgeo.training import build, defaults, microbatching
+from dpgeo.training import build, defaults, microbatching, precision
 from dpgeo.training.config import lora_rank
 from dpgeo.training.progress import say
 from dpgeo.training.recipe import Recipe
@@ -98,7 +98,16 @@ class Job:
       mesh=mesh,
     )
     job._announce(len(splits.eval))
-    return job
+    model, automatic = outline.pretrained.model.config, config.model.dtype == "auto"
+    return job.in_precision(precision.fastest(model)) if automatic else job
+
+  def in_precision(self, dtype: str) -> Self:
+    """With products in `dtype`."""
+    config, outline = copy.deepcopy(self.config), self.outline
+    config.model.dtype = dtype
+    if dtype != np.dtype(outline.pretrained.model.dtype).name:
+      outline = dataclasses.replace(outline, pretrained=build.outline(config))
+    return dataclasses.replace(self, config=config, outline=outline)
 
   def with_rate_for(self, model: Decoder) -> Self:
     """With the default rate filled in, if it had to wait for the weights."""
@@ -124,7 +133,7 @@ class Job:
     """Those of the ladder's buckets that some unit falls into."""
     settings, members = self.config.train, self.members
     share = 1.0 if lora_rank(self.config) else settings.target_share
-    offered = ladder(self.train.max_length, share)[-settings.buckets :]
+    offered = ladder(self.train.max_length, share, settings.buckets)
     needs = (
       counts[members].reshape(len(members), -1).max(axis=1)
       for counts in (self.train.lengths, self.train.targets)
@@ -206,6 +215,8 @@ class Job:
     c, plan, t = self.config, self.plan, self.template
     plural = "records" if self.unit == "record" else "people"
     say(f"Training {c.model.name} with {c.optimizer.name} on {self.label}.")
+    rank = lora_rank(c)
+    say(f"It trains {f'adapters of rank {rank}' if rank else 'all the weights'}.")
     if self.mesh:
       sizes = " × ".join(f"{n} {axis}" for axis, n in self.mesh.shape.items())
       say(f"Mesh: {sizes}, in {jax.process_count()} process(es).")

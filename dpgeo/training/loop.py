@@ -89,9 +89,8 @@ class Loop:
     def await_oldest() -> None:
       step, epsilon, diagnostics = running.pop(0)
       jax.block_until_ready(diagnostics)
-      ends[1:] = [time.monotonic()]  # The first step's, and the latest's.
-      bar.set_postfix_str(epsilon, refresh=False)
-      bar.update()
+      ends.append(time.monotonic())
+      progress.show_step(bar, epsilon, ends)
       if settings.diagnostics and processes.is_first():
         self.folder.append_diagnostics(_row(step, diagnostics))
 

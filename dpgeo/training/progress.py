@@ -2,15 +2,16 @@
 
 import math
 import sys
+from collections.abc import Sequence
 
 import jax
 from tqdm import tqdm
 
-from dpgeo import processes
+from dpgeo import processes, terminal
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.report import round_up
 
-_FORMAT = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
+_FORMAT = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}"
 _EPSILON_MARKS = 50
 
 
@@ -21,16 +22,23 @@ def say(message: str) -> None:
 
 
 def progress_bar(plan: PrivacyPlan, start: int) -> tqdm:
-  """A bar over the plan's steps, redrawn less often when it goes to a log."""
-  return tqdm(
-    total=plan.steps,
-    initial=start,
-    postfix=spent_so_far(plan, start),
-    bar_format=_FORMAT,
-    mininterval=0.1 if sys.stderr.isatty() else 10,
-    file=sys.stderr,
-    disable=not processes.is_first(),
+  """A bar over the plan's steps. `show_step` moves it."""
+  postfix = spent_so_far(plan, start)
+  return terminal.bar(
+    total=plan.steps, initial=start, postfix=postfix, bar_format=_FORMAT
   )
+
+
+def show_step(bar: tqdm, epsilon: str, ends: Sequence[float]) -> None:
+  """Counts a step. `ends` has the times at which this process's steps have ended.
+
+  The first step includes compiling, so it says nothing of the time that is left.
+  """
+  if (timed := len(ends) - 1) and not bar.disable:
+    left = (bar.total - bar.n - 1) * (ends[-1] - ends[0]) / timed
+    epsilon += f", {tqdm.format_interval(left)} left"
+  bar.set_postfix_str(epsilon, refresh=False)
+  bar.update()
 
 
 def spent_so_far(plan: PrivacyPlan, step: int) -> str:

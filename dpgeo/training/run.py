@@ -15,7 +15,7 @@ from dpgeo.models.pretrained import Pretrained
 from dpgeo.privacy.ledger import spent
 from dpgeo.privacy.report import claims, describe, json_number
 from dpgeo.processes import on_first, to_host
-from dpgeo.training import build, identity
+from dpgeo.training import build, identity, precision
 from dpgeo.training.checkpoints import Checkpoints
 from dpgeo.training.config import check_config, flatten, to_json
 from dpgeo.training.curves import draw_curves
@@ -55,7 +55,12 @@ def carry_out(
   job: Job, config: ConfigDict, folder: RunFolder, split_secret: int, began: float
 ) -> dict[str, Any]:
   """`train`, from the point at which the records are read. `config` is the user's."""
+  checkpoints = Checkpoints(folder.checkpoints)
+  if config.model.dtype == "auto":  # Other hosts, and later ones, follow the first.
+    job = job.in_precision(on_first(lambda: _precision_so_far(job, checkpoints)))
   notes = identity.identify(job)
+  notes["settings"]["model.dtype"] = config.model.dtype
+  notes["dtype"] = job.config.model.dtype
   identity.check_same_job(job, notes)
   pretrained = build.model(job.config, job.mesh)
   job = job.with_rate_for(pretrained.model)
@@ -76,8 +81,7 @@ def carry_out(
   with contextlib.ExitStack() as stack, folder.within_space():
     on_first(lambda: stack.enter_context(folder.claimed()))
     folder.check_shared()
-    checkpoints = Checkpoints(folder.checkpoints)
-    say(f"Microbatches of the longest records: {longest}.")
+    say(f"Microbatches of the longest records: {longest}, in {notes['dtype']}.")
     loop = Loop(job, microbatches, base, folder, checkpoints, notes, began)
     with loop.within_memory(longest):
       state = loop.run(_begin(loop, state, config, split_secret))
@@ -88,6 +92,13 @@ def carry_out(
     on_first(lambda: draw_curves(folder.curves, notes["history"], results["guarantee"]))
     on_first(lambda: files.write_json(folder.results, results))
   return results
+
+
+def _precision_so_far(job: Job, checkpoints: Checkpoints) -> str:
+  stored = checkpoints.any_notes()
+  return (
+    stored.get("dtype", precision.unrecorded()) if stored else job.config.model.dtype
+  )
 
 
 def _begin(
@@ -146,6 +157,7 @@ def _results(
     "delta": cost.delta,
     "guarantee": describe(cost.plan, cost.steps, job.unit),
     "device": jax.devices()[0].device_kind,
+    "dtype": job.config.model.dtype,
     "devices": job.mesh.size if job.mesh else 1,
   }
   if "eval_nll" in history[0]:

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from dpgeo import checks, files, processes
 from dpgeo.data.benchmarks import BENCHMARKS
+from dpgeo.evaluation import bootstrap
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.privacy.report import json_number
 from dpgeo.training.folder import RunFolder
@@ -29,13 +30,22 @@ def stored_scores(run: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any]
   return next(made, None)
 
 
+def stored_texts(run: RunFolder, settings: Mapping[str, Any]) -> list[str]:
+  """What the model wrote for those scores, in the order of the test inputs."""
+  test = next(t for t in _tests(run) if t["settings"] == _protocol(settings))
+  if "texts" not in test:
+    return []
+  lines = (run.root / test["texts"]).read_bytes().splitlines()
+  return [json.loads(line)["generated"] for line in lines]
+
+
 def score_run(
   run: RunFolder,
   settings: Mapping[str, Any],
   data_dir: str | Path | None,
   mesh: Mesh | None = None,
 ) -> dict[str, Any]:
-  """Each score's `value` and `protocol`, computed unless they are stored.
+  """Each score's `value`, `protocol` and any `interval`, computed unless they are stored.
 
   Scores made under other settings stay in the file.
   """
@@ -50,10 +60,11 @@ def score_run(
   scorer = Scorer(
     model, config["data"]["task"], config["data"]["max_length"], **settings
   )
-  scores = {
-    name: {"value": json_number(value), "protocol": protocol}
-    for name, (value, protocol) in scorer.scores(data_dir).items()
-  }
+  scores: dict[str, Any] = {}
+  for name, (value, protocol, counts) in scorer.scores(data_dir).items():
+    scores[name] = {"value": json_number(value), "protocol": protocol}
+    if counts:
+      scores[name]["interval"] = list(bootstrap.interval(counts.resampled()))
   lines = [json.dumps(text, ensure_ascii=False) + "\n" for text in scorer.written]
   test = {"settings": _protocol(settings), "scores": scores}
   processes.on_first(lambda: _store(run, test, lines))

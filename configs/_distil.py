@@ -1,0 +1,52 @@
+"""Both papers' methods on all of E2E, at a size that two CPU cores can run."""
+
+from ml_collections import ConfigDict
+
+from dpgeo.configs import e2e
+from dpgeo.sweeps import Row, Sweep
+
+# Each method's weights, its optimizer, and the rate from which its search starts.
+_METHODS = {
+  "DP-SGD": (0, "dp_sgd", 3.0),
+  "DP-Adam": (0, "dp_adam", 2e-3),
+  "DP-Muon": (0, "dp_muon", 2e-3),
+  "DP-MuonBC": (0, "dp_muon_bc", 2e-3),
+  "DP-AdamW": (16, "dp_adamw", 5e-3),
+  "PRISM": (16, "prism", 1e-2),
+  "prism_muon": (16, "prism_muon", 0.1),
+}
+
+
+def config() -> ConfigDict:
+  """Li et al.'s recipe on distilgpt2, for 0.51 of an epoch."""
+  config = e2e.get_config()
+  config.model.name = "distilbert/distilgpt2"
+  config.lora.start_scale = None
+  config.data.max_eval_records = 256
+  config.privacy.lot_size = 256
+  config.optimizer.schedule = "linear"
+  config.train.steps = 84
+  config.train.eval_every = 21
+  config.train.checkpoint_every = 21
+  return config
+
+
+def sweep() -> Sweep:
+  """Seven methods, each tuned on imitations of an eighth of the cost."""
+  return Sweep(
+    title="distilgpt2 on all of E2E, for half an epoch",
+    rows=[
+      Row(
+        {"Method": method},
+        {"lora.rank": rank, "optimizer.name": name, "optimizer.learning_rate": rate},
+      )
+      for method, (rank, name, rate) in _METHODS.items()
+    ],
+    trials=3,
+    extra_trials=3,
+    scale_down=8,
+    notes=[
+      "DP-SGD, DP-Adam, DP-Muon and DP-MuonBC train all the weights. The others train "
+      "adapters of rank 16, from the spectral start."
+    ],
+  )
