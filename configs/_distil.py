@@ -5,15 +5,18 @@ from ml_collections import ConfigDict
 from dpgeo.configs import e2e
 from dpgeo.sweeps import Row, Sweep
 
-# Each method's weights, its optimizer, and the rate from which its search starts.
+# So short a run wants less than the usual momentum. Each gets prism_muon's default.
+_B1, _MOMENTUM = {"optimizer.b1": 0.6}, {"optimizer.momentum": 0.6}
+
+# Each method's rank, its optimizer, the rate from which its search starts, and its β.
 _METHODS = {
-  "DP-SGD": (0, "dp_sgd", 3.0),
-  "DP-Adam": (0, "dp_adam", 2e-3),
-  "DP-Muon": (0, "dp_muon", 2e-3),
-  "DP-MuonBC": (0, "dp_muon_bc", 2e-3),
-  "DP-AdamW": (16, "dp_adamw", 5e-3),
-  "PRISM": (16, "prism", 1e-2),
-  "prism_muon": (16, "prism_muon", 0.1),
+  "DP-SGD": (0, "dp_sgd", 2.0, _MOMENTUM),
+  "DP-Adam": (0, "dp_adam", 2e-3, _B1),
+  "DP-Muon": (0, "dp_muon", 2e-3, _MOMENTUM),
+  "DP-MuonBC": (0, "dp_muon_bc", 2e-3, _MOMENTUM),
+  "DP-AdamW": (16, "dp_adamw", 5e-3, _B1),
+  "PRISM": (16, "prism", 1e-2, _B1),
+  "prism_muon": (16, "prism_muon", 0.1, {}),
 }
 
 
@@ -38,15 +41,16 @@ def sweep() -> Sweep:
     rows=[
       Row(
         {"Method": method},
-        {"lora.rank": rank, "optimizer.name": name, "optimizer.learning_rate": rate},
+        {"lora.rank": rank, "optimizer.name": name, "optimizer.learning_rate": rate}
+        | beta,
       )
-      for method, (rank, name, rate) in _METHODS.items()
+      for method, (rank, name, rate, beta) in _METHODS.items()
     ],
     trials=3,
     extra_trials=3,
     scale_down=8,
     notes=[
       "DP-SGD, DP-Adam, DP-Muon and DP-MuonBC train all the weights. The others train "
-      "adapters of rank 16, from the spectral start."
+      "adapters of rank 16, from the spectral start. All have a momentum of 0.6."
     ],
   )

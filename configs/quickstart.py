@@ -1,4 +1,4 @@
-"""distilgpt2 learns to write synthetic clinic notes, with PRISM at ε = 8.
+"""distilgpt2 learns to write synthetic clinic notes, with prism_muon at ε = 8.
 
     dpgeo train --config=quickstart --workdir=runs/quickstart
 
@@ -14,12 +14,13 @@ def get_config() -> ConfigDict:
   config = default_config()
   config.model.name = "distilbert/distilgpt2"
   config.lora.rank = 8
+  config.lora.start_scale = None
   config.data.task = "clinic"
   config.data.max_length = 46
   config.privacy.epsilon = 8.0
   config.privacy.lot_size = 32
-  config.optimizer.name = "prism"
-  config.optimizer.learning_rate = 1e-2  # So few steps need a high rate.
+  config.optimizer.name = "prism_muon"
+  config.optimizer.learning_rate = None  # It follows from the plan and the weights.
   config.optimizer.schedule = "linear"
   config.train.steps = 16
   config.train.eval_every = 8

@@ -6,7 +6,7 @@
 clipping  a lot's clipped sum over all weights: dpgeo, no privacy, and the peers
 lora      the same for adapters
 muon      the whole step of DP-Muon and DP-MuonBC, against DP-Adam's
-prism     that of PRISM, against DP-AdamW's
+prism     those of PRISM and prism_muon, against DP-AdamW's
 run       dpgeo train from its launch, without and with the compilation cache
 scaling   dpgeo train with ten times the lot, the records or the steps
 decoding  beam search
@@ -70,7 +70,8 @@ def main(arguments: list[str]) -> None:
       rows.extend(suites[name](workload))
     except (measuring.Failed, UsageError) as error:  # The rows before it are kept.
       rows.append({"not measured": str(error)})
-    table = report.section(name, workload, rows)
+    machine["dtype"] = workload.dtype(machine["backend"])
+    table = report.section(name, workload, machine["dtype"], rows)
     print(table, flush=True)
     stored = {"format_version": report.FORMAT_VERSION, "machine": machine}
     stored |= {"workload": dataclasses.asdict(workload), "rows": rows}

@@ -29,6 +29,7 @@ _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_multi_string, "only", [], "run just the rows whose names have this."),
   (flags.DEFINE_integer, "jobs", 1, "how many jobs share the sweep and its folder."),
   (flags.DEFINE_integer, "job", 0, "which of them this is, from 0."),
+  (flags.DEFINE_string, "export", None, "a folder for results without their weights."),
   (flags.DEFINE_bool, "dry_run", False, "list this job's share, and train nothing."),
 )
 
@@ -52,10 +53,10 @@ def main(arguments: list[str]) -> None:
       sweep = dataclasses.replace(sweep, **{name: values[name].value})
 
   workdir = values.workdir or source.default_workdir()
-  names = ("data_dir", "only", "job", "jobs", "dry_run")
+  names = ("data_dir", "only", "job", "jobs", "dry_run", "export")
   sweeps.run_sweep(config, sweep, workdir, **{n: getattr(values, n) for n in names})
   if not values.dry_run and processes.is_first():
-    print(f"Done. For the table: dpgeo table --workdir={workdir}")
+    print(f"Done. For the table: dpgeo table --workdir={values.export or workdir}")
 
 
 def _declared(source: config_flag.Source, config: ConfigDict) -> sweeps.Sweep:

@@ -3,11 +3,13 @@
   dpgeo table
   dpgeo table --config=prism_main:gpu --format=tex
   dpgeo table --workdir=runs/muon_e2e
+  dpgeo table --workdir=benchmarks/results/e2e    # What a sweep's --export wrote.
 
 Without flags, it does so for every sweep in runs/. A sweep need not have finished.
 """
 
 import sys
+from pathlib import Path
 
 from absl import flags
 
@@ -39,7 +41,8 @@ def main(arguments: list[str]) -> None:
     )
   for folder in folders:
     print(sweeps.write_table(folder)[values.format], end="")
-    print(f"\nSaved in {folder}, with curves.png.", file=sys.stderr)
+    if Path(folder, manifest.FILE).expanduser().exists():
+      print(f"\nSaved in {folder}, with curves.png.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
       flags.DEFINE_bool,
       "dry_run",
       False,
-      "show the first records, the plan and the memory needed, and train nothing.",
+      "show the first records, the plan, the memory and the time, and train nothing.",
     ),
   )
   config, _ = parse_with_config(values, arguments, __doc__)

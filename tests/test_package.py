@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
   {"checks", "trees", "version"},
   {"files", "on_cpu", "processes"},
-  {"terminal"},
+  {"hardware", "terminal"},
   {"privacy", "geometry"},
   {"transforms"},
   {"baselines", "data", "models", "gradients", "optimizers"},

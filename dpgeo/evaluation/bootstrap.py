@@ -22,10 +22,6 @@ class Counts(NamedTuple):
     """The mean of one value for each input."""
     return cls(np.c_[values, np.ones(len(values))], lambda sums: sums[0] / sums[1])
 
-  def value(self) -> float:
-    """The score of all the inputs."""
-    return float(self.score(self.each.sum(axis=0)))
-
   def resampled(self) -> Float[np.ndarray, " resamples"]:
     """Scores of inputs drawn with replacement. Every model gets the same draws."""
     rng, n = np.random.default_rng(0), len(self.each)
@@ -34,6 +30,6 @@ class Counts(NamedTuple):
 
 
 def interval(resampled: Float[np.ndarray, " resamples"]) -> Interval:
-  """The middle 95%: of one model's scores, or of two models' differences."""
+  """Their middle 95%."""
   low, high = np.percentile(resampled, [2.5, 97.5])
   return float(low), float(high)

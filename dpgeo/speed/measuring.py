@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from dpgeo import checks
+from dpgeo import checks, on_cpu
+from dpgeo.models.products import contract
 
 _T = TypeVar("_T")
 
@@ -70,6 +71,14 @@ def medians(
   ):
     rounds.append([seconds(fn) for fn in fns])
   return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def matmul_peak(dtype: str) -> float:
+  """Operations a second in the fastest of a few large products of the model's kind."""
+  side = 2048 if on_cpu.is_backend() else 8192
+  x = jax.random.normal(jax.random.key(0), (side, side), dtype)
+  product = jax.jit(lambda x: contract("ti,io->to", x, x, dtype))
+  return 2 * side**3 / min(seconds(lambda: product(x)) for _ in range(10))
 
 
 def compiled(fn: Any, *arguments: Any) -> tuple[Callable[..., Any], float]:

@@ -2,16 +2,12 @@
 
 import contextlib
 import importlib.metadata
-import os
 import platform
-import re
-from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from dpgeo.models.pretrained import default_dtype
+from dpgeo import hardware
 from dpgeo.speed.workloads import Workload
 from dpgeo.version import __version__
 
@@ -21,35 +17,26 @@ _PACKAGES = "jax optax jax-privacy torch transformers opacus peft"
 
 def machine() -> dict[str, Any]:
   """The device and the versions. It starts JAX, which then holds the device."""
-  device, versions = jax.devices()[0].device_kind, {"dpgeo": __version__}
-  if jax.default_backend() == "cpu":
-    cores = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0)
-    device = f"{len(cores)} cores of {_processor()}"
+  versions = {"dpgeo": __version__}
   for name in _PACKAGES.split():
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
       versions[name] = importlib.metadata.version(name)
   return {
     "backend": jax.default_backend(),
-    "device": device,
-    "dtype": jnp.dtype(default_dtype()).name,
+    "device": hardware.describe(),
     "versions": {"Python": platform.python_version(), **versions},
   }
-
-
-def _processor() -> str:
-  with contextlib.suppress(OSError):
-    if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-      return name[1]
-  return platform.processor() or platform.machine()
 
 
 def heading(machine: dict[str, Any]) -> str:
   """The machine, in a line."""
   versions = ", ".join(f"{name} {v}" for name, v in machine["versions"].items())
-  return f"{machine['device']}, in {machine['dtype']}. {versions}.\n"
+  return f"{machine['device']}. {versions}.\n"
 
 
-def section(name: str, workload: Workload, rows: list[dict[str, Any]]) -> str:
+def section(
+  name: str, workload: Workload, dtype: str, rows: list[dict[str, Any]]
+) -> str:
   """One suite's table, and below it what gave no figure."""
   failed = [row for row in rows if "not measured" in row]
   rows = [row for row in rows if row not in failed]
@@ -62,7 +49,8 @@ def section(name: str, workload: Workload, rows: list[dict[str, Any]]) -> str:
     )
   lines = [
     f"## {name}\n",
-    f"{workload.model}, {f'rank {ranks}' if ranks else 'all weights'}, {work}.\n",
+    f"{workload.model}, {f'rank {ranks}' if ranks else 'all weights'}, {work}, in "
+    f"{dtype}.\n",
   ]
   if rows:
     cells = [list(rows[0]), ["---"] * len(rows[0])]

@@ -17,6 +17,7 @@ from dpgeo.training import microbatching
 from dpgeo.training.config import default_config
 from dpgeo.training.recipe import Recipe
 from dpgeo.training.step import footprint, initial_state, make_step
+from dpgeo.training.work import Work
 
 _RATE = 2e-4
 
@@ -27,7 +28,7 @@ def muon(workload: Workload) -> Iterator[dict[str, Any]]:
 
 
 def prism(workload: Workload) -> Iterator[dict[str, Any]]:
-  """PRISM against DP-AdamW, at each rank."""
+  """PRISM and prism_muon against DP-AdamW, at each rank."""
   for rank in workload.ranks:
     for row in measuring.isolated(_prism, workload, rank):
       yield {"rank": rank, **row}
@@ -45,6 +46,7 @@ def _prism(workload: Workload, rank: int) -> list[dict[str, Any]]:
     "dp_adamw, zero start": ("dp_adamw", zero),
     "dp_adamw": ("dp_adamw", spectral),
     "prism": ("prism", spectral),
+    "prism_muon": ("prism_muon", spectral),
   }
   return _compare(workload, cases)
 
@@ -56,8 +58,12 @@ def _compare(
     *(_stepper(workload, *case) for case in cases.values()), strict=True
   )
   times = measuring.medians(steps, fewest=3, patience=20)
+  work = Work(workload.architecture(), 2 if workload.ranks else 3)
+  operations = workload.lot_size * work.of(workload.tokens, (workload.tokens + 1) // 2)
+  fastest = float(operations) / measuring.matmul_peak(workload.dtype())
   return [
-    {"optimizer": label, "s/step": time, "× the first": time / times[0], **row}
+    {"optimizer": label, "s/step": time, "× the first": time / times[0]}
+    | {"% of matmul peak": 100 * fastest / time, **row}
     for label, time, row in zip(cases, times, rows, strict=True)
   ]
 

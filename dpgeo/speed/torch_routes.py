@@ -24,14 +24,17 @@ _ADAPTED = r".*\.(c_attn|c_fc|mlp\.c_proj|(q|k|v|up|down)_proj)"
 
 
 def prepare(
-  route: str, model: Any, ids: np.ndarray, size: int
+  route: str, model: Any, ids: np.ndarray, size: int, narrow: bool = False
 ) -> Callable[[], list[torch.Tensor]]:
-  """A function that sums the lot's gradients, for each trained weight of `model`."""
+  """A function that sums the lot's gradients, for each trained weight of `model`.
+
+  With `narrow`, its products run in bfloat16.
+  """
   batches = torch.as_tensor(ids, dtype=torch.long, device=model.device).split(size)
   trained = [p for p in model.parameters() if p.requires_grad]
   warnings.filterwarnings("ignore", "Full backward hook")
   summed = (_non_private if route == "torch-non-private" else _opacus)(
-    route, model, trained, batches
+    route, model, trained, batches, narrow
   )
 
   def run() -> list[torch.Tensor]:
@@ -44,19 +47,23 @@ def prepare(
 
 
 def _non_private(
-  _: str, model: Any, trained: list[Any], batches: Sequence[torch.Tensor]
+  _: str, model: Any, trained: list[Any], batches: Sequence[torch.Tensor], narrow: bool
 ) -> Callable[[], list[torch.Tensor]]:
   def summed() -> list[torch.Tensor]:
     model.zero_grad()
     for batch in batches:
-      _losses(model, batch).sum().backward()
+      _losses(model, batch, narrow).sum().backward()
     return [p.grad for p in trained]
 
   return summed
 
 
 def _opacus(
-  route: str, model: Any, trained: list[Any], batches: Sequence[torch.Tensor]
+  route: str,
+  model: Any,
+  trained: list[Any],
+  batches: Sequence[torch.Tensor],
+  narrow: bool,
 ) -> Callable[[], list[torch.Tensor]]:
   ghost, options = route == "opacus-ghost", {"loss_reduction": "sum"}
   if ghost:
@@ -79,7 +86,7 @@ def _opacus(
     for p in trained:
       p.summed_grad = None
     for batch in batches:
-      losses = _losses(wrapped, batch)
+      losses = _losses(wrapped, batch, narrow)
       if ghost:
         DPTensorFastGradientClipping(wrapped, optimizer, losses, "sum").backward()
       else:
@@ -92,11 +99,11 @@ def _opacus(
   return summed
 
 
-def _losses(model: Any, batch: torch.Tensor) -> torch.Tensor:
+def _losses(model: Any, batch: torch.Tensor, narrow: bool) -> torch.Tensor:
   inputs, labels = batch[:, :-1].contiguous(), batch[:, 1:]
   # Opacus needs a row of positions for each example.
   positions = torch.arange(inputs.shape[1], device=batch.device).repeat(len(batch), 1)
-  with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda):
+  with torch.autocast(batch.device.type, torch.bfloat16, enabled=narrow):
     logits = model(input_ids=inputs, position_ids=positions, use_cache=False).logits
     nll = torch.nn.functional.cross_entropy(
       logits.flatten(0, 1), labels.flatten(), reduction="none"
@@ -129,15 +136,15 @@ def measure(route: str, workload: Workload, size: int, backend: str) -> dict[str
   if backend != "cpu" and not on_gpu:
     raise measuring.Failed(f"this PyTorch cannot use the {backend.upper()}")
   before, rank = measuring.host_bytes("VmRSS"), max(workload.ranks, default=0)
-  config = workload.config()
+  config, narrow = workload.config(), workload.dtype(backend) == "bfloat16"
   config["vocab_size"] = padded(workload.architecture().vocab_size)  # As under JAX.
   transformers.logging.set_verbosity_error()
   with torch.device("cuda" if on_gpu else "cpu"):
     model = transformers.AutoModelForCausalLM.from_config(
       transformers.AutoConfig.for_model(**config),
-      dtype=torch.bfloat16 if on_gpu and rank else torch.float32,
+      dtype=torch.bfloat16 if narrow and rank else torch.float32,
     )
-  run = prepare(route, suited(model, route, rank), workload.ids(), size)
+  run = prepare(route, suited(model, route, rank), workload.ids(), size, narrow)
   return {
     "seconds": measuring.medians([run], fewest=1)[0],
     "peak": measuring.peak_bytes(

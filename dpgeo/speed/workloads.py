@@ -81,9 +81,9 @@ class Workload:
     config = self.config()
     return family_of(config).read_config(config)
 
-  def dtype(self) -> str:
-    """The type that the trainer would choose. This starts JAX."""
-    return precision.fastest(self.architecture())
+  def dtype(self, backend: str | None = None) -> str:
+    """The type that the trainer would choose. Without `backend`, this starts JAX."""
+    return precision.fastest(self.architecture(), backend)
 
   def ids(self) -> Int[np.ndarray, "lot_size tokens+1"]:
     """One lot. The last token is only predicted."""

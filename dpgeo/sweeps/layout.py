@@ -1,16 +1,21 @@
 """The columns and notes of a sweep's table, in no particular format."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 from dpgeo.privacy.report import round_up
 from dpgeo.sweeps import tuning
 from dpgeo.sweeps.design import Sweep
+from dpgeo.sweeps.exported import Result
 from dpgeo.sweeps.manifest import Manifest
 from dpgeo.sweeps.summary import VALIDATION, Line, Outcome, Spread
 
 _AT_EDGE = "†"
+_INTERVALS = (
+  "Intervals are from a bootstrap over the test inputs. They leave out the spread "
+  "between runs."
+)
 
 
 class Entry(NamedTuple):
@@ -40,12 +45,75 @@ class Table(NamedTuple):
       *(n for x in lines for n in x.row.published),
     ]
     for name in sorted(dict.fromkeys(names), key=lambda n: VALIDATION not in n):
-      digits = 2 if name.startswith(("BLEU", "ROUGE")) else 3
+      digits = _digits(name)
       columns[name] = [_score(row.get(name), digits) for row in scores]
+      intervals = [_intervals(line).get(name) for line in lines]
+      if any(intervals) and len(manifest.sweep.seeds) == 1:
+        columns[f"{name}, 95%"] = [_interval(x, digits) for x in intervals]
       published = [line.row.published.get(name) for line in lines]
       if any(x is not None for x in published):
         columns[f"{name}, published"] = [_score(x, digits) for x in published]
     return cls(manifest.sweep.title, columns, list(_notes(manifest.sweep, lines)))
+
+  @classmethod
+  def of_exported(cls, title: str, found: list[Result]) -> Self:
+    """The table of exported runs, one in each row."""
+    return cls(
+      title, _by_column(list(map(_exported_row, found))), _exported_notes(found)
+    )
+
+
+def _exported_row(result: Result) -> dict[str, Entry]:
+  results, privacy = result.results, result.privacy
+  epochs = privacy["steps"] * privacy["lot_size"] / privacy["num_examples"]
+  row = {name: Entry(text) for name, text in results["labels"].items()}
+  row["Accounted ε"] = _epsilon(float(privacy["epsilon"]))
+  row["Epochs"] = _score(epochs, 2)
+  row["Rate"] = Entry(f"{results['learning_rate']:.3g}", results["learning_rate"])
+  row[VALIDATION] = _score(results.get("eval_nll"), 3)
+  for name, score in results["scores"].items():
+    row[name] = _score(float(score["value"]), _digits(name))
+    if "interval" in score:
+      row[f"{name}, 95%"] = _interval(score["interval"], _digits(name))
+  return row
+
+
+def _exported_notes(found: list[Result]) -> list[str]:
+  notes = [
+    "Model: {model}. Data: {data}. Trained in {dtype} on {hardware}.".format_map(
+      {"dtype": "its default type"} | r.results
+    )
+    for r in found
+  ]
+  notes += [f"Each row is one run. {_INTERVALS}"]
+  notes += [
+    f"{name}: {score['protocol']}"
+    for r in found
+    for name, score in r.results["scores"].items()
+  ]
+  return list(dict.fromkeys(notes))
+
+
+def _digits(name: str) -> int:
+  return 2 if name.startswith(("BLEU", "ROUGE")) else 3
+
+
+def _intervals(line: Line) -> dict[str, Sequence[float]]:
+  return {
+    line.titled(name, task): interval
+    for task, outcome in line.outcomes.items()
+    for name, interval in outcome.intervals.items()
+  }
+
+
+def _interval(ends: Sequence[float] | None, digits: int) -> Entry:
+  return Entry(" to ".join(f"{x:.{digits}f}" for x in ends or ()))
+
+
+def _epsilon(epsilon: float | None) -> Entry:
+  if epsilon is None:
+    return Entry("")
+  return Entry(round_up(epsilon) if math.isfinite(epsilon) else "∞", epsilon)
 
 
 def _by_column(rows: list[dict[str, Entry]]) -> dict[str, list[Entry]]:
@@ -54,10 +122,7 @@ def _by_column(rows: list[dict[str, Entry]]) -> dict[str, list[Entry]]:
 
 
 def _setup(line: Line, seeds: int) -> dict[str, Entry]:
-  entries = {"Accounted ε": Entry("")}
-  if (epsilon := line.largest("epsilon")) is not None:
-    text = round_up(epsilon) if math.isfinite(epsilon) else "∞"
-    entries["Accounted ε"] = Entry(text, epsilon)
+  entries = {"Accounted ε": _epsilon(line.largest("epsilon"))}
   for task, outcome in line.outcomes.items():
     rate = next(iter(outcome.results("learning_rate")), None)
     text = f"{rate:.3g}{_AT_EDGE * _at_edge(outcome)}" if rate else ""
@@ -100,6 +165,8 @@ def _notes(sweep: Sweep, lines: list[Line]) -> Iterator[str]:
     )
   if len(sweep.seeds) > 1:
     yield "Figures are means over seeds, ± their standard deviation."
+  elif any(outcome.intervals for outcome in outcomes):
+    yield _INTERVALS
   if sweep.trials == 1:
     yield "Learning rates are not tuned."
   else:
@@ -107,6 +174,13 @@ def _notes(sweep: Sweep, lines: list[Line]) -> Iterator[str]:
       f"Each row tried {sweep.trials} learning rates by the same search, on its first "
       "seed, and kept the one with the least validation NLL. Test scores took no part."
     )
+    if sweep.extra_trials:
+      yield f"At an edge, a row tried up to {sweep.extra_trials} more."
+    if sweep.scale_down > 1:
+      yield (
+        f"The trials had 1/{sweep.scale_down} of the lot and of the noise, and are NOT "
+        "PRIVATE. The rate is interpolated between the best three."
+      )
   if any(map(_at_edge, outcomes)):
     yield f"{_AT_EDGE} The lowest or highest tried: more --trials may do better."
   if missing := sum(len(sweep.seeds) - len(o.runs) - o.diverged for o in outcomes):

@@ -15,6 +15,7 @@ from dpgeo.models.sharding import make_mesh
 from dpgeo.processes import on_first
 from dpgeo.sweeps.cell import SCALE, Cell
 from dpgeo.sweeps.design import Sweep
+from dpgeo.sweeps.exported import Export
 from dpgeo.sweeps.manifest import Manifest, cell_configs
 from dpgeo.sweeps.records import SameRecords
 from dpgeo.training import testing
@@ -35,6 +36,7 @@ def run_sweep(
   job: int = 0,
   jobs: int = 1,
   dry_run: bool = False,
+  export: str | Path | None = None,
 ) -> None:
   """Tunes each row, runs its seeds, and scores those on the test split.
 
@@ -49,6 +51,8 @@ def run_sweep(
     job: which share of the work to do, from 0.
     jobs: how many shares there are. None waits for another.
     dry_run: lists this job's share, and does nothing.
+    export: a folder that gains each trial and result on a benchmark as it ends. What
+      is already there is not run again, even in a new `workdir`.
   """
   if checks.integer("job", job, minimum=0) >= checks.integer("jobs", jobs):
     raise checks.UsageError(f"job={job} is not below jobs={jobs}. Count jobs from 0.")
@@ -67,10 +71,20 @@ def run_sweep(
     )
     return
 
+  if export and not all(map(testing.has_test_split, configs.values())):
+    raise checks.UsageError(
+      "--export is for benchmarks: ε does not cover scores on your own records. Leave "
+      "it out, and use `dpgeo table`."
+    )
   on_first(manifest.store)
+  labels = {c.name: r.labels for r in sweep.rows for _, c in manifest.cells(r)}
   records = SameRecords(manifest.root, data_dir)
   for cell in share:
-    _Runner(cell, configs[cell.name], records).finish()
+    kept = None
+    if export:
+      kept = Export(Path(export).expanduser(), cell, dict(labels[cell.name]))
+      cell = dataclasses.replace(cell, known=on_first(kept.trials))
+    _Runner(cell, configs[cell.name], records, kept).finish()
 
 
 def _units(manifest: Manifest, only: Sequence[str]) -> Iterator[Cell]:
@@ -100,13 +114,28 @@ class _Runner:
   cell: Cell
   config: ConfigDict
   records: SameRecords
+  export: Export | None
 
   def finish(self) -> None:
-    while (trial := on_first(lambda: self.cell.search()[1])) is not None:
+    while (trial := on_first(self._next_trial)) is not None:
       self._for_trials()._train(trial, self.cell.seeds[0])
     for rate, seed in on_first(self.cell.chosen_runs):
-      self._train(rate, seed)
-      self._score(self.cell.run(rate, seed))
+      self._finish_run(rate, seed)
+
+  def _next_trial(self) -> float | None:
+    tried, pending = self.cell.search()
+    if self.export and tried:
+      self.export.store_trials(tried)
+    return pending
+
+  def _finish_run(self, rate: float | None, seed: int) -> None:
+    run, export = self.cell.run(rate, seed), self.export
+    if export and on_first(lambda: export.has(seed)):
+      return
+    self._train(rate, seed)
+    self._score(run)
+    if export and on_first(run.finished):
+      on_first(lambda: export.store(run, seed))
 
   def _for_trials(self) -> Self:
     cell, config = self.cell.for_trials, copy.deepcopy(self.config)

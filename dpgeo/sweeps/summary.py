@@ -42,6 +42,7 @@ class Outcome:
     diverged: how many at that rate diverged.
     scores: by name, the value for each seed.
     protocols: how each test score was made.
+    intervals: by name, those that the scores of its last run have.
   """
 
   cell: Cell
@@ -50,12 +51,13 @@ class Outcome:
   diverged: int
   scores: dict[str, BySeed]
   protocols: set[tuple[str, str]]
+  intervals: dict[str, Sequence[float]]
 
   @classmethod
   def of(cls, cell: Cell) -> Self:
     """Reads the cell's folders."""
     chosen = {seed: cell.run(rate, seed) for rate, seed in cell.chosen_runs()}
-    runs, protocols = {}, set()
+    runs, protocols, intervals = {}, set(), {}
     scores: dict[str, BySeed] = {}
     for seed, run in chosen.items():
       if not cell.has_finished(run) or (tested := _test_scores(cell, run)) is None:
@@ -66,8 +68,10 @@ class Outcome:
       for name, score in tested.items():
         scores.setdefault(name, {})[seed] = float(score["value"])
         protocols.add((name, score["protocol"]))
+        if "interval" in score:
+          intervals[name] = score["interval"]
     diverged = sum(run.diverged.exists() for run in chosen.values())
-    return cls(cell, cell.search()[0], runs, diverged, scores, protocols)
+    return cls(cell, cell.search()[0], runs, diverged, scores, protocols, intervals)
 
   def reported(self, name: str) -> list[Any]:
     """A field of each run's privacy.json, which its mechanism wrote."""

@@ -4,19 +4,25 @@ import io
 from pathlib import Path
 
 from dpgeo import checks, files
-from dpgeo.sweeps import plots, summary
+from dpgeo.sweeps import exported, plots, summary
 from dpgeo.sweeps.formats import FORMATS
 from dpgeo.sweeps.layout import Table
-from dpgeo.sweeps.manifest import Manifest
+from dpgeo.sweeps.manifest import FILE, Manifest
 
 
 def write_table(workdir: str | Path) -> dict[str, str]:
   """Writes table.md, table.csv, table.tex and curves.png, for the runs so far.
 
+  For a folder of exported results it writes nothing.
+
   Returns:
     The table under "md", "csv" and "tex".
   """
-  manifest = Manifest.read(Path(workdir).expanduser())
+  root = Path(workdir).expanduser()
+  if not (root / FILE).exists() and (found := exported.read_results(root)):
+    table = Table.of_exported(root.resolve().name, found)
+    return {suffix: render(table) for suffix, render in FORMATS.items()}
+  manifest = Manifest.read(root)
   lines = summary.lines(manifest)
   table, picture = Table.of(manifest, lines), io.BytesIO()
   texts = {suffix: render(table) for suffix, render in FORMATS.items()}

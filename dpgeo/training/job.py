@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -131,14 +132,18 @@ class Job:
 
   def buckets(self) -> tuple[Bucket, ...]:
     """Those of the ladder's buckets that some unit falls into."""
-    settings, members = self.config.train, self.members
+    settings = self.config.train
     share = 1.0 if lora_rank(self.config) else settings.target_share
     offered = ladder(self.train.max_length, share, settings.buckets)
+    return tuple(offered[i] for i in np.unique(self.buckets_of_units(offered)))
+
+  def buckets_of_units(self, buckets: Sequence[Bucket]) -> Int[np.ndarray, " units"]:
+    """The index of each unit's bucket."""
     needs = (
-      counts[members].reshape(len(members), -1).max(axis=1)
+      counts[self.members].reshape(len(self.members), -1).max(axis=1)
       for counts in (self.train.lengths, self.train.targets)
     )
-    return tuple(offered[i] for i in np.unique(first_fit(offered, *needs)))
+    return first_fit(buckets, *needs)
 
   def microbatches(
     self, state: RunState, base: Base

@@ -45,7 +45,7 @@ def score_run(
   data_dir: str | Path | None,
   mesh: Mesh | None = None,
 ) -> dict[str, Any]:
-  """Each score's `value`, `protocol` and any `interval`, computed unless they are stored.
+  """Each score's `value`, `protocol` and any `interval`, computed unless stored.
 
   Scores made under other settings stay in the file.
   """

@@ -3,10 +3,11 @@
 import collections
 import math
 
+import numpy as np
 import pytest
 
 from dpgeo.data import read_records
-from dpgeo.evaluation import metrics
+from dpgeo.evaluation import bootstrap, metrics
 
 BINARY = ("not_equivalent", "equivalent")
 
@@ -105,3 +106,24 @@ def test_the_last_number(text, answer, right):
 )
 def test_the_letter(text, right):
   assert metrics.choice_accuracy([text], ["B"]).value == right
+
+
+def test_resampled_counts_score_as_the_resampled_texts_do():
+  texts = ["the cat sat on a mat", "a dog ran far away", "it is by the river side"]
+  references = [
+    ["the cat sat on the mat", "a cat sat"],
+    ["a dog ran far away today"],
+    ["it is near the river", "by the river side it is", "near a river"],
+  ]
+  drawn = [2, 0, 2, 1]
+  for metric in (metrics.bleu, metrics.rouge_l, metrics.caption_rouge_l):
+    counts = metric(texts, references).counts
+    again = metric([texts[i] for i in drawn], [references[i] for i in drawn])
+    assert counts.score(counts.each[drawn].sum(axis=0)) == pytest.approx(again.value)
+
+
+def test_the_interval_of_a_mean_is_the_normal_one():
+  values = np.random.default_rng(0).normal(5, 2, 600)
+  half = 1.96 * values.std() / 600**0.5
+  found = bootstrap.interval(bootstrap.Counts.mean(list(values)).resampled())
+  assert found == pytest.approx(values.mean() + np.array([-half, half]), abs=0.1 * half)

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 import optax
 import pytest
+import scipy.special
 from flax import nnx
 
 from dpgeo import models
 from dpgeo.data.tokens import Tokens
-from dpgeo.evaluation import nll
+from dpgeo.evaluation import frozen_head, nll
 from dpgeo.evaluation.nll import example_loss
 from tests.helpers import assert_close, norm
 
@@ -90,3 +91,39 @@ def test_the_padding_of_the_vocabulary_is_never_read(model):
   found, expected = (each(example_loss, m, 4) for m in (spoilt, model))
   assert_close(found, expected, 0)
   assert norm(found[1].embedding.table[:, 400:]) == 0
+
+
+@pytest.mark.parametrize("cap", [None, 3.0])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+def test_a_frozen_head_in_slices(tiny_gpt2, monkeypatch, cap, dtype, bound):
+  """The last slice overlaps the one before, and ends in the vocabulary's padding."""
+  monkeypatch.setattr(frozen_head, "_SLICE", 192)
+  monkeypatch.setattr(frozen_head, "_POOLED_ROWS", 24)
+  model = models.load_pretrained(tiny_gpt2, dtype=dtype, weight_dtype=dtype).model
+  model.config = dataclasses.replace(model.config, logit_cap=cap)
+  x = 3 * np.random.default_rng(1).normal(size=(4, 41, 32)).astype(np.float32)
+  values, gradient = jax.jit(jax.vmap(frozen_head.nll_and_gradient, (None, 0, 0, 0)))(
+    model, x, *BATCH
+  )
+
+  normed, pull = jax.vjp(model.final_norm, x)
+  table = np.asarray(model.embedding.table[:400], np.float64)
+  logits = np.asarray(normed, np.float64) @ table.T
+  slope = 1 if cap is None else np.cosh(logits / cap) ** -2
+  log_p = scipy.special.log_softmax(cap * np.tanh(logits / cap) if cap else logits, -1)
+  hot = np.eye(400)[BATCH.ids]
+  back = IS_TARGET[..., None] * ((np.exp(log_p) - hot) * slope) @ table
+  assert_close(values, -IS_TARGET * (hot * log_p).sum(-1), bound)
+  assert_close(gradient, pull(back.astype(np.float32))[0], bound)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_sequence_changes_a_bit_of_another_s_result(tiny_gpt2, dtype):
+  model = models.load_pretrained(tiny_gpt2, dtype=dtype).model
+  run = jax.jit(jax.vmap(frozen_head.nll_and_gradient, (None, 0, 0, 0)))
+  x = np.random.default_rng(1).normal(size=(4, 41, 32)).astype(np.float32)
+  alone = run(model, x, BATCH.ids, IS_TARGET & (np.arange(4) == 3)[:, None])
+  x[:3, 30] = np.nan
+  for others in (IS_TARGET, np.r_[np.ones((3, 41), bool), IS_TARGET[3:]]):
+    for found, expected in zip(run(model, x, BATCH.ids, others), alone, strict=True):
+      np.testing.assert_array_equal(found[3], expected[3])

@@ -40,6 +40,24 @@ def test_hypotheses_that_end_early_match_transformers(beams, more, tmp_path):
   assert len({len(tokens) for tokens in found}) > 2
 
 
+def test_a_cache_that_grows_and_a_head_in_slices_match_transformers(
+  tmp_path, monkeypatch
+):
+  monkeypatch.setattr("dpgeo.models.decoding._FIRST_ROOM", 3)
+  monkeypatch.setattr("dpgeo.models.decoding._SLICE", 200)
+  pretrained, reference = load_ours(save_random("gpt2", tmp_path)), load(tmp_path)
+  found = oracle.assert_same_tokens(pretrained, reference, PROMPTS[:5], 11, 3)
+  assert max(map(len, found)) == 11
+
+
+def test_progress_counts_each_prompt_once(model):
+  counts = []
+  generate(
+    model, PROMPTS, Decoding(max_new_tokens=1), batch_size=4, progress=counts.append
+  )
+  assert counts == [4, 2]
+
+
 @pytest.mark.parametrize(
   "options", [{"top_k": 6}, {"top_p": 0.3}, {"top_k": 8, "top_p": 0.7}]
 )

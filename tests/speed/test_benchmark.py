@@ -66,7 +66,11 @@ def test_a_broken_peer_costs_no_other_row(
 def test_the_other_suites(in_this_process, tmp_path):
   rows = benchmark(tmp_path, "--only=muon,prism,run,scaling,decoding")
   assert [r["optimizer"] for r in rows["muon"]] == ["dp_adam", "dp_muon", "dp_muon_bc"]
-  assert [r["optimizer"] for r in rows["prism"]][1:] == ["dp_adamw", "prism"]
+  assert [r["optimizer"] for r in rows["prism"]][1:] == [
+    "dp_adamw",
+    "prism",
+    "prism_muon",
+  ]
   assert [r["run"] for r in rows["run"]] == ["cold", "cached"]
   assert [r["later steps"] for r in rows["scaling"]] == [1, 1, 1, 10]
   assert rows["decoding"][0]["prompts"] == 20

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import re
 import shutil
 
 import numpy as np
@@ -171,7 +172,10 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_warns(tiny_gpt2, tmp_path
   assert contents(tmp_path) == before
   assert 'reads  "a\\n\\u001b\\n"\n  learns "b<|endoftext|>"' in out
   assert "GB  a microbatch of 1 × 64 tokens" in out  # No more than a lot.
+  assert re.search(r"in float32: about \d+ s\n(.*\n)*.* steps of the adapters\n", out)
+  assert "--config.train.steps=25 halves" in out
   for part in (
+    "It trains adapters of rank",
     "from 10 records",
     "at least 1/N",
     "too small to learn",

@@ -85,3 +85,22 @@ def test_stacked_adapters_return_to_their_own_blocks():
   state, base = initial_state(model, dpgeo.dp_sgd(1.0, make_plan(), clip_norm=1.0))
   assert len(jax.tree.leaves(state.params)) == 2
   assert_close(base.merge(state.params, state.lora_start), model, 0)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_in_bfloat16_a_record_moves_the_step_by_at_most_the_clip_norm(
+  tiny_gpt2, adapted
+):
+  """It also takes the direction that float32 takes."""
+  batch, changes = tokens(np.array([30, 20, 33, 9, 70, 5])), []
+  for dtype in ("float32", "bfloat16"):
+    held = dtype if adapted else "float32"
+    model = models.load_pretrained(tiny_gpt2, dtype=dtype, weight_dtype=held).model
+    if adapted:
+      models.add_lora(model, 2, start="random", rngs=nnx.Rngs(0))
+    change, *_ = stepper(model, dpgeo.dp_sgd(1e3, make_plan(), clip_norm=1e-3))
+    changes.append(change(batch, MASK))
+  assert_close(*changes, 5e-2)
+  for row in range(5):
+    without = change(batch, MASK & (np.arange(6) != row))
+    assert 0.95 < norm(changes[1] - without) <= 1 + 1e-5

@@ -1,0 +1,49 @@
+"""The one command for an accelerator, on a CPU."""
+
+import math
+
+import pytest
+
+from benchmarks import accelerator
+from benchmarks.accelerator import Stage
+
+FOR_EVER = "import signal; signal.pause()"
+
+
+def test_each_stage_gets_one_verdict_and_keeps_it(tmp_path):
+  plan = [
+    Stage("good", ["-c", "print('all is well')"]),
+    Stage("bad", ["-c", "1 / 0"]),
+  ]
+  for _ in range(2):
+    verdicts = accelerator.advance(plan, tmp_path, math.inf)
+    assert verdicts == {"good": "done", "bad": "failed"}
+  report = (tmp_path / "report.md").read_text()
+  assert report.count("all is well") == report.count("ZeroDivisionError") == 1
+
+
+def test_a_stage_that_is_stopped_stays_open_unless_it_can_never_end(tmp_path):
+  endless = Stage("endless", ["-c", FOR_EVER])
+  resuming = Stage("resuming", ["-c", FOR_EVER], resumes=True)
+  assert accelerator.advance([endless, resuming], tmp_path, 0.1, limit=1) == {}
+  assert "| endless | not run |" in (tmp_path / "report.md").read_text()
+  assert accelerator.advance([resuming], tmp_path, 0.1, limit=0.1) == {}
+  assert accelerator.advance([endless], tmp_path, 9, 0.1) == {"endless": "too slow"}
+  assert accelerator.LIMIT + accelerator.GRACE < 9 * 60
+
+
+def test_the_smoke_size(excerpts, long_gpt2, tmp_path):
+  flags = [str(excerpts), "--size=smoke", f"--output={tmp_path / 'out'}"]
+  flags += [f"--model={long_gpt2}", "--only", "test", "speed-decoding", "e2e"]
+  status = accelerator.main(flags)
+  report = (tmp_path / "out" / "report.md").read_text(encoding="utf-8")
+  assert status == 0, report
+  for part in (" passed", "## decoding", "| DP-Adam | 8", "| speed-muon | not run |"):
+    assert part in report
+
+
+def test_the_full_size_refuses_a_cpu(tmp_path, monkeypatch, capsys):
+  monkeypatch.setattr(accelerator.measuring, "isolated", lambda _: {"backend": "cpu"})
+  with pytest.raises(SystemExit):
+    accelerator.main([str(tmp_path)])
+  assert "--size=smoke" in capsys.readouterr().err

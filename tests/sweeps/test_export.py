@@ -1,0 +1,114 @@
+"""Cheap trials that are not private, and results that are kept without weights."""
+
+import csv
+import io
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dpgeo
+from dpgeo import sweeps
+from dpgeo.data import benchmarks
+from dpgeo.evaluation import bootstrap, metrics
+from dpgeo.experiments import cli
+from dpgeo.privacy.composition import recheck
+from dpgeo.sweeps import running, tuning
+from dpgeo.sweeps.cell import RATE, Cell
+from tests.training.runs import read_json, tiny_config
+
+ROOT = Path(__file__).parent.parent.parent
+KEPT = ROOT / "benchmarks" / "results" / "e2e"
+SWEEP = sweeps.Sweep(rows=[sweeps.Row({"Method": "Adam"}, {})], trials=2, scale_down=4)
+
+
+def test_a_search_goes_on_while_its_best_rate_is_at_an_edge(tmp_path):
+  def search(best, extra):
+    rates = [1.0, 3.0, 9.0, 27.0, 81.0, 240.0, 0.33, 1.7, 5.2]
+    known = {rate: math.log(rate / best) ** 2 for rate in rates}
+    cell = Cell("a", tmp_path, {RATE: 1.0}, [0], 3, extra, 8, known)
+    return list(cell.search()[0]), cell.chosen_runs()
+
+  assert search(2.5, extra=5) == ([1, 3, 9], [(2.5, 0)])
+  assert search(20, extra=5) == ([1, 3, 9, 27, 81], [(20, 0)])
+  assert search(20, extra=1) == ([1, 3, 9, 27], [(27, 0)])
+  assert tuning.interpolated({1: 2.0, 3: 1.0, 9: math.inf}) == 3
+
+
+def test_imitations_choose_the_rate_of_a_private_run_which_is_exported(
+  long_gpt2, excerpts, tmp_path, monkeypatch, capsys
+):
+  settings = {"data.task": "e2e", "data.max_length": 200, "train.steps": 2}
+  settings |= {"privacy.lot_size": 8, "train.buckets": 1, "test.max_new_tokens": 3}
+  config, kept = tiny_config(long_gpt2, **settings), tmp_path / "kept"
+  sweeps.run_sweep(config, SWEEP, tmp_path / "a", data_dir=excerpts, export=kept)
+
+  real = read_json(kept / "adam" / "privacy.json")
+  assert recheck(real).epsilon() == pytest.approx(8, abs=0.01)
+  trials = sorted(tmp_path.glob("a/*/not-private*/*/*"))
+  assert len(trials) == 2
+  for trial in trials:
+    report = read_json(trial / "release" / "privacy.json")
+    assert (report["private"], report["epsilon"]) == (False, "inf")
+    assert (report["lot_size"], report["steps"]) == (2, 2)
+    assert report["noise_multiplier"] == pytest.approx(real["noise_multiplier"] / 4)
+    assert "NO PRIVACY" in read_json(trial / "results.json")["guarantee"]
+    assert not (trial / "scores.json").exists()
+  assert cli.main(["budget", str(trials[0]), str(trials[1])]) == 0
+  assert "NO PRIVACY" in capsys.readouterr().out.splitlines()[-1]
+  assert "NOT PRIVATE" in sweeps.write_table(tmp_path / "a")["md"]
+
+  (test,) = benchmarks.tests("e2e", excerpts).values()
+  outputs = (kept / "adam" / "outputs.txt").read_text(encoding="utf-8")
+  assert outputs.count("\n") == len({source for source, _ in test.rows})
+  shutil.copytree(kept / "adam", kept / "best")
+  whole, (short,) = (
+    list(csv.DictReader(io.StringIO(sweeps.write_table(folder)["csv"])))
+    for folder in (tmp_path / "a", kept)
+  )
+  for column in ("Method", "Accounted ε", "Rate", "NLL", "BLEU", "ROUGE-L, 95%"):
+    assert short[column] == whole[0][column] != ""
+
+  monkeypatch.setattr(running, "train", lambda *_, **__: pytest.fail("It ran again."))
+  sweeps.run_sweep(config, SWEEP, tmp_path / "b", data_dir=excerpts, export=kept)
+  config.privacy.epsilon = 3.0
+  with pytest.raises(dpgeo.UsageError, match=r"privacy\.epsilon was 8"):
+    sweeps.run_sweep(config, SWEEP, tmp_path / "c", data_dir=excerpts, export=kept)
+
+
+def test_scores_on_one_s_own_records_are_not_exported(tiny_gpt2, tmp_path):
+  with pytest.raises(dpgeo.UsageError, match="for benchmarks"):
+    sweeps.run_sweep(tiny_config(tiny_gpt2), SWEEP, tmp_path, export=tmp_path / "kept")
+
+
+def test_no_plan_is_calibrated_without_an_accountant():
+  with pytest.raises(dpgeo.UsageError, match="pld"):
+    dpgeo.PrivacyPlan.calibrate(
+      num_examples=9, lot_size=1, steps=1, epsilon=1, delta=1e-5, accountant="none"
+    )
+
+
+def test_the_kept_results_follow_from_their_outputs(data_dir):
+  (test,) = benchmarks.tests("e2e", data_dir).values()
+  references = {}
+  for source, reference in test.rows:
+    references.setdefault(source, []).append(reference)
+  paths = sorted(KEPT.glob("*/outputs.txt"))
+  assert paths
+  for path in paths:
+    texts = path.read_text(encoding="utf-8").splitlines()
+    stored = read_json(path.with_name("results.json"))["scores"]["BLEU"]
+    found = metrics.bleu(texts, list(references.values()))
+    assert (len(texts), found.value) == (630, pytest.approx(stored["value"]))
+    interval = bootstrap.interval(found.counts.resampled())
+    assert interval == pytest.approx(stored["interval"], abs=0.1)
+    plan = recheck(read_json(path.with_name("privacy.json")))
+    assert (plan.num_examples, plan.delta) == (42_061, 8e-6)
+    assert plan.epsilon() <= 8.001
+
+
+def test_the_docs_show_the_kept_results():
+  page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+  table = sweeps.write_table(KEPT)["md"].split("\n\n")[1]
+  assert table in page
