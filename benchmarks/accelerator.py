@@ -1,7 +1,7 @@
 """All that must be shown on an accelerator, in stages of under nine minutes each.
 
     python benchmarks/accelerator.py DATA_DIR
-    python benchmarks/accelerator.py DATA_DIR --minutes=9    # Where time comes in slots.
+    python benchmarks/accelerator.py DATA_DIR --minutes=9    # If time comes in slots.
 
 It runs the mechanism's tests, with their bfloat16 cases, then `dpgeo benchmark`, then
 DP-Muon's table on E2E with GPT-2, and keeps report.md up to date in --output. The same
@@ -116,7 +116,7 @@ def run(stage: Stage, log: Path, seconds: float) -> int | None:
 def advance(
   plan: Sequence[Stage], output: Path, seconds: float, limit: float = LIMIT
 ) -> dict[str, str]:
-  """Runs stages that have no verdict, for about so many seconds. Returns the verdicts."""
+  """Runs stages that have no verdict, for so many seconds. Returns the verdicts."""
   path, deadline = output / "verdicts.json", time.monotonic() + seconds
   verdicts = json.loads(path.read_bytes()) if path.exists() else {}
   allowed = min(limit, seconds)  # The first stage gets all of it, to the second.

@@ -99,7 +99,7 @@ class Contender:
 
   def take_turn(self) -> None:
     """Lets it run until its next mark, or for a turn at most."""
-    assert (output := self.process.stdout)
+    output: Any = self.process.stdout
     start = time.perf_counter()
     os.kill(self.process.pid, signal.SIGCONT)  # Popen would reap it, and lose its peak.
     line = output.readline() if select.select([output], [], [], _TURN)[0] else None

@@ -49,8 +49,8 @@ def main(arguments: list[str]) -> None:
     seeds = range(checks.integer("seeds", values.seeds))
     sweep = dataclasses.replace(sweep, seeds=seeds)
   for name in ("trials", "extra_trials", "scale_down"):
-    if values[name].value is not None:
-      sweep = dataclasses.replace(sweep, **{name: values[name].value})
+    if (given := getattr(values, name)) is not None:
+      sweep = dataclasses.replace(sweep, **{name: given})
 
   workdir = values.workdir or source.default_workdir()
   names = ("data_dir", "only", "job", "jobs", "dry_run", "export")

@@ -22,7 +22,6 @@ class Cell:
   Attributes:
     name: the folder's path within the sweep.
     settings: the whole config, flattened. Its rate is the first to be tried.
-    known: trials that were run elsewhere.
   """
 
   name: str
@@ -32,7 +31,6 @@ class Cell:
   trials: int
   extra_trials: int = 0
   scale_down: int = 1
-  known: tuning.Tried = dataclasses.field(default_factory=dict)
 
   @property
   def test_settings(self) -> dict[str, Any]:
@@ -88,8 +86,6 @@ class Cell:
         tried[rate] = math.inf
       elif self.for_trials.has_finished(run):
         tried[rate] = run.stored_results()["eval_nll"]
-      elif rate in self.known:
-        tried[rate] = self.known[rate]
       else:
         return tried, rate
     return tried, None

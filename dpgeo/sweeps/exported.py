@@ -1,24 +1,22 @@
 """Results on a benchmark, without their weights: small enough to keep in a repository.
 
 Each run has a folder with config.json, privacy.json, results.json and outputs.txt. A
-row's trials are in tuning.json. A sweep does not run again what it finds there.
+row's trials are in trials/. A sweep does not run again what it finds there.
 """
 
 import dataclasses
-import math
 import re
 from pathlib import Path
 from typing import Any
 
-from dpgeo import checks, files, hardware
+from dpgeo import checks, files
 from dpgeo.privacy import report
-from dpgeo.sweeps import tuning
 from dpgeo.sweeps.cell import RATE, Cell
 from dpgeo.training import identity, testing
 from dpgeo.training.config import flatten
 from dpgeo.training.folder import RESULTS_FORMAT_VERSION, RunFolder
 
-TUNING_FORMAT_VERSION = 1
+_TRIALS = "trials"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,37 +36,37 @@ class Export:
     name = re.sub(r"[^,/]*=", "", self.cell.name).replace("/", ",")
     return self.root / (f"{name},seed={seed}" if seed else name)
 
-  def has(self, seed: int) -> bool:
+  def has(self, rate: float | None, seed: int) -> bool:
     """Whether that run is here. One that the cell would not have made is refused."""
     if not (folder := self.folder(seed)).joinpath("results.json").exists():
       return False
     stored = flatten(files.read_json(folder / "config.json"))
-    self._check(stored, folder, "seed", *[RATE] * (self.cell.trials > 1))
+    settings = self.cell.settings | {RATE: rate, "seed": seed}
+    changes = identity.changed_settings(stored, settings)
+    scored = files.read_json(folder / "results.json")["test"]
+    if scored != testing.protocol(self.cell.test_settings):
+      changes.append("it was scored under other test settings")
+    if changes:
+      raise checks.UsageError(
+        f"{folder} does not fit this sweep: {'; '.join(changes)}. Undo that, or give "
+        "another --export."
+      )
     return True
 
-  def trials(self) -> tuning.Tried:
-    """The rates that have been tried, here or elsewhere."""
-    if not (path := self.folder(0) / "tuning.json").exists():
-      return {}
-    stored = files.read_versioned(path, TUNING_FORMAT_VERSION)
-    self._check(stored["settings"], path, RATE, cell=self.cell.for_trials)
-    return {t["learning_rate"]: float(t["eval_nll"]) for t in stored["trials"]}
+  def store_trials(self) -> None:
+    """Copies the trials that have ended, with the reports that `dpgeo budget` needs."""
+    for rate in self.cell.search()[0]:
+      name = (run := self._trial(rate)).root.parent.name
+      _copy(run, RunFolder(self.folder(0) / _TRIALS / name))
 
-  def store_trials(self, tried: tuning.Tried) -> None:
-    """Adds to tuning.json."""
-    trials = [
-      {"learning_rate": rate, "eval_nll": report.json_number(nll)}
-      for rate, nll in sorted({**self.trials(), **tried}.items())
-    ]
-    stored = {
-      "format_version": TUNING_FORMAT_VERSION,
-      "trials": trials,
-      "settings": self.cell.for_trials.settings,
-    }
-    if not self.cell.reuses_a_trial:
-      stored["guarantee"] = report.guarantee(math.inf, 0, "record")
-    self.folder(0).mkdir(parents=True, exist_ok=True)
-    files.write_json(self.folder(0) / "tuning.json", stored)
+  def fetch_trials(self) -> None:
+    """The reverse, unless the best trial's weights are still needed for its scores."""
+    scored = (self.folder(self.cell.seeds[0]) / "results.json").exists()
+    if self.cell.trials > 1 and (scored or not self.cell.reuses_a_trial):
+      for path in self.folder(0).glob(f"{_TRIALS}/*/config.json"):
+        rate = flatten(files.read_json(path))[RATE]
+        if not self._trial(rate).root.exists():
+          _copy(RunFolder(path.parent), self._trial(rate))
 
   def store(self, run: RunFolder, seed: int) -> None:
     """Copies a scored run. results.json, which comes last, gains its scores."""
@@ -80,21 +78,27 @@ class Export:
     files.write_whole(folder / "outputs.txt", "".join(lines))
     more = {
       "labels": self.labels,
-      "hardware": hardware.describe(),
+      "tuned_without_privacy": not self.cell.reuses_a_trial,
+      "test": testing.protocol(self.cell.test_settings),
       "scores": testing.stored_scores(run, self.cell.test_settings),
     }
     files.write_json(folder / "results.json", run.stored_results() | more)
 
-  def _check(
-    self, stored: dict[str, Any], path: Path, *free: str, cell: Cell | None = None
-  ) -> None:
-    settings = (cell or self.cell).settings
-    stored = stored | {name: settings[name] for name in free}
-    if changes := identity.changed_settings(stored, settings):
-      raise checks.UsageError(
-        f"{path} does not fit this sweep: {'; '.join(changes)}. Undo that, or give "
-        "another --export."
-      )
+  def _trial(self, rate: float) -> RunFolder:
+    return self.cell.for_trials.run(rate, self.cell.seeds[0])
+
+
+def _copy(source: RunFolder, target: RunFolder) -> None:
+  """Of a run that has finished or diverged, what says so and what it spent."""
+
+  def paths(run: RunFolder) -> list[Path]:
+    spent = run.planned if source.diverged.exists() else run.release / report.FILE
+    return [run.config, spent, run.diverged, run.results]
+
+  for old, new in zip(paths(source), paths(target), strict=True):
+    if old.exists():
+      new.parent.mkdir(parents=True, exist_ok=True)
+      files.write_whole(new, old.read_bytes())
 
 
 @dataclasses.dataclass(frozen=True)

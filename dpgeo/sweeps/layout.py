@@ -12,6 +12,7 @@ from dpgeo.sweeps.manifest import Manifest
 from dpgeo.sweeps.summary import VALIDATION, Line, Outcome, Spread
 
 _AT_EDGE = "†"
+_UNRECORDED = {"dtype": "an unrecorded type", "hardware": "unrecorded hardware"}
 _INTERVALS = (
   "Intervals are from a bootstrap over the test inputs. They leave out the spread "
   "between runs."
@@ -79,19 +80,25 @@ def _exported_row(result: Result) -> dict[str, Entry]:
 
 
 def _exported_notes(found: list[Result]) -> list[str]:
-  notes = [
-    "Model: {model}. Data: {data}. Trained in {dtype} on {hardware}.".format_map(
-      {"dtype": "its default type"} | r.results
-    )
-    for r in found
-  ]
-  notes += [f"Each row is one run. {_INTERVALS}"]
+  origin = "Model: {model}. Data: {data}. Trained in {dtype} on {hardware}."
+  notes = [origin.format_map(_UNRECORDED | r.results) for r in found]
+  notes += [_coverage(max(r.privacy["delta"] for r in found)), _INTERVALS]
+  if any(r.results["tuned_without_privacy"] for r in found):
+    notes.append("The learning rates come from trials that are NOT PRIVATE.")
   notes += [
     f"{name}: {score['protocol']}"
     for r in found
     for name, score in r.results["scores"].items()
   ]
   return list(dict.fromkeys(notes))
+
+
+def _coverage(delta: float) -> str:
+  return (
+    f"ε is the most that one of the row's runs spent, at δ ≤ {round_up(delta)}, with "
+    "all its blocks accounted as one release. It covers neither the other runs, nor "
+    "the choice among them, nor these scores."
+  )
 
 
 def _digits(name: str) -> int:
@@ -157,12 +164,11 @@ def _notes(sweep: Sweep, lines: list[Line]) -> Iterator[str]:
       for name in ("model", "data", "device")
     )
     yield f"Model: {model}. Data: {data}. Device: {device}."
+    stored = (r.stored_results() for outcome in outcomes for r in outcome.runs.values())
+    types = listed((_UNRECORDED | results)["dtype"] for results in stored)
+    yield f"Products ran in {types}."
     delta = max(filter(None, (line.largest("delta") for line in lines)))
-    yield (
-      f"ε is the most that one of the row's runs spent, at δ ≤ {round_up(delta)}, with "
-      "all its blocks accounted as one release. It covers neither the other runs, nor "
-      "the choice among them, nor these scores."
-    )
+    yield _coverage(delta)
   if len(sweep.seeds) > 1:
     yield "Figures are means over seeds, ± their standard deviation."
   elif any(outcome.intervals for outcome in outcomes):

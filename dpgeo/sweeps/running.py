@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from dpgeo import checks, files
 from dpgeo.models.sharding import make_mesh
 from dpgeo.processes import on_first
-from dpgeo.sweeps.cell import SCALE, Cell
+from dpgeo.sweeps.cell import Cell
 from dpgeo.sweeps.design import Sweep
 from dpgeo.sweeps.exported import Export
 from dpgeo.sweeps.manifest import Manifest, cell_configs
@@ -71,7 +71,8 @@ def run_sweep(
     )
     return
 
-  if export and not all(map(testing.has_test_split, configs.values())):
+  public = (testing.has_test_split(c) and not c.data.eval for c in configs.values())
+  if export and not all(public):
     raise checks.UsageError(
       "--export is for benchmarks: ε does not cover scores on your own records. Leave "
       "it out, and use `dpgeo table`."
@@ -83,7 +84,7 @@ def run_sweep(
     kept = None
     if export:
       kept = Export(Path(export).expanduser(), cell, dict(labels[cell.name]))
-      cell = dataclasses.replace(cell, known=on_first(kept.trials))
+      on_first(kept.fetch_trials)
     _Runner(cell, configs[cell.name], records, kept).finish()
 
 
@@ -123,14 +124,13 @@ class _Runner:
       self._finish_run(rate, seed)
 
   def _next_trial(self) -> float | None:
-    tried, pending = self.cell.search()
-    if self.export and tried:
-      self.export.store_trials(tried)
-    return pending
+    if self.export:
+      self.export.store_trials()
+    return self.cell.search()[1]
 
   def _finish_run(self, rate: float | None, seed: int) -> None:
     run, export = self.cell.run(rate, seed), self.export
-    if export and on_first(lambda: export.has(seed)):
+    if export and on_first(lambda: export.has(rate, seed)):
       return
     self._train(rate, seed)
     self._score(run)
@@ -139,9 +139,9 @@ class _Runner:
 
   def _for_trials(self) -> Self:
     cell, config = self.cell.for_trials, copy.deepcopy(self.config)
-    config.privacy.scale_down = cell.settings[SCALE]
-    if cell is not self.cell:  # Only its last NLL counts.
-      config.train.eval_every = 0
+    if cell is not self.cell:
+      config.unlock().privacy.scale_down = cell.scale_down
+      config.train.eval_every = 0  # Only its last NLL counts.
     return dataclasses.replace(self, cell=cell, config=config)
 
   def _train(self, rate: float | None, seed: int) -> None:

@@ -13,7 +13,7 @@ from dpgeo.models import pretrained
 from dpgeo.models.decoder import Decoder
 from dpgeo.models.lora import LoRAStart, add_lora
 from dpgeo.privacy.plan import PrivacyPlan, scaled_down
-from dpgeo.training.config import lora_rank
+from dpgeo.training.config import lora_rank, scale_down
 
 
 def plan(config: ConfigDict, num_examples: int) -> PrivacyPlan:
@@ -26,7 +26,7 @@ def plan(config: ConfigDict, num_examples: int) -> PrivacyPlan:
     delta=config.privacy.delta,
     accountant=config.privacy.accountant,
   )
-  factor = config.privacy.scale_down
+  factor = scale_down(config)
   return whole if factor == 1 else scaled_down(whole, factor)
 
 

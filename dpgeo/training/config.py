@@ -17,6 +17,9 @@ from dpgeo.privacy.report import json_number
 from dpgeo.privacy.rule import CLIPPINGS
 from dpgeo.training.recipe import FOR_ADAPTERS, ON_THE_MANIFOLD, OPTIMIZERS, SCHEDULES
 
+# A config that was rebuilt from an older config.json lacks these.
+_OPTIONAL = ("privacy.scale_down",)
+
 
 def default_config() -> ConfigDict:
   """The settings that a config file starts from, locked against typos."""
@@ -114,7 +117,7 @@ def check_config(config: ConfigDict) -> None:
   fields = flatten(config) if isinstance(config, ConfigDict) else {}
   for name in fields:
     check_field(name)
-  if missing := [name for name in _field_names() if name not in fields]:
+  if missing := [name for name in _field_names() if name not in (*fields, *_OPTIONAL)]:
     raise checks.UsageError(
       f"The config lacks {missing[0]!r}. Start from dpgeo.training.default_config()."
     )
@@ -124,7 +127,6 @@ def check_config(config: ConfigDict) -> None:
     ("mesh.fsdp", 1),
     ("mesh.tensor", 1),
     ("optimizer.warmup_steps", 0),
-    ("privacy.scale_down", 1),
     ("test.batch_size", 1),
     ("train.checkpoint_every", 0),
     ("train.eval_every", 0),
@@ -144,6 +146,7 @@ def check_config(config: ConfigDict) -> None:
   ):
     if config[name] is not None:
       checks.integer(name, config[name], minimum=minimum)
+  checks.integer("privacy.scale_down", scale_down(config))
   checks.number("train.target_share", config.train.target_share, 0, 1, ends="(]")
   for name, low, high, ends in (
     ("lora.start_scale", 1e-3, math.inf, "[)"),
@@ -212,6 +215,11 @@ def lora_rank(config: ConfigDict) -> int:
   if config.lora.rank is None:
     return 16 if config.optimizer.name in FOR_ADAPTERS else 0
   return config.lora.rank
+
+
+def scale_down(config: ConfigDict) -> int:
+  """By how much the lot and the noise are cut. Above 1, the run is not private."""
+  return config.privacy.get("scale_down", 1)
 
 
 def to_json(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from dpgeo import on_cpu
 from dpgeo.data import buckets
 from dpgeo.privacy.plan import PrivacyPlan
-from dpgeo.training.config import lora_rank
+from dpgeo.training.config import lora_rank, scale_down
 
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 5, 10, 1000
 _LARGEST_LOT = 2048
@@ -35,7 +35,7 @@ def resolve(config: ConfigDict, num_examples: int) -> ConfigDict:
     worthwhile = min(n // 2, round(20 * min(privacy.epsilon, 8)))
     privacy.lot_size = max(usual_lot, worthwhile)
   if train.buckets is None:
-    lot = privacy.lot_size / privacy.scale_down
+    lot = privacy.lot_size / scale_down(config)
     pays = on_cpu.is_backend() and lot >= _LARGE_LOT and lot * train.steps >= _LONG_RUN
     train.buckets = buckets.MANY if pays else buckets.FEW
   orthogonal = config.optimizer.name == "prism_muon"

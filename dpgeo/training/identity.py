@@ -98,6 +98,7 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> list[st
   """
   defaults = flatten(default_config())
   stored = {name: defaults[name] for name in current if name in defaults} | stored
+  current = {name: defaults[name] for name in stored if name in defaults} | current
   return [
     f"{name} was {value!r} and is now {current.get(name)!r}"
     for name, value in stored.items()

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from dpgeo import checks, files
+from dpgeo import checks, files, hardware
 from dpgeo.evaluation.text_model import TextModel
 from dpgeo.models.pretrained import Pretrained
 from dpgeo.privacy.ledger import spent
@@ -157,6 +157,7 @@ def _results(
     "delta": cost.delta,
     "guarantee": describe(cost.plan, cost.steps, job.unit),
     "device": jax.devices()[0].device_kind,
+    "hardware": hardware.describe(),
     "dtype": job.config.model.dtype,
     "devices": job.mesh.size if job.mesh else 1,
   }

@@ -26,13 +26,13 @@ def has_test_split(config: Mapping[str, Any]) -> bool:
 
 def stored_scores(run: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any] | None:
   """The run's scores, if they were made under this `test` section of a config."""
-  made = (t["scores"] for t in _tests(run) if t["settings"] == _protocol(settings))
+  made = (t["scores"] for t in _tests(run) if t["settings"] == protocol(settings))
   return next(made, None)
 
 
 def stored_texts(run: RunFolder, settings: Mapping[str, Any]) -> list[str]:
   """What the model wrote for those scores, in the order of the test inputs."""
-  test = next(t for t in _tests(run) if t["settings"] == _protocol(settings))
+  test = next(t for t in _tests(run) if t["settings"] == protocol(settings))
   if "texts" not in test:
     return []
   lines = (run.root / test["texts"]).read_bytes().splitlines()
@@ -61,12 +61,12 @@ def score_run(
     model, config["data"]["task"], config["data"]["max_length"], **settings
   )
   scores: dict[str, Any] = {}
-  for name, (value, protocol, counts) in scorer.scores(data_dir).items():
-    scores[name] = {"value": json_number(value), "protocol": protocol}
+  for name, (value, how, counts) in scorer.scores(data_dir).items():
+    scores[name] = {"value": json_number(value), "protocol": how}
     if counts:
       scores[name]["interval"] = list(bootstrap.interval(counts.resampled()))
   lines = [json.dumps(text, ensure_ascii=False) + "\n" for text in scorer.written]
-  test = {"settings": _protocol(settings), "scores": scores}
+  test = {"settings": protocol(settings), "scores": scores}
   processes.on_first(lambda: _store(run, test, lines))
   return scores
 
@@ -92,5 +92,6 @@ def _tests(run: RunFolder) -> list[dict[str, Any]]:
   )
 
 
-def _protocol(settings: Mapping[str, Any]) -> dict[str, Any]:
+def protocol(settings: Mapping[str, Any]) -> dict[str, Any]:
+  """Those of a config's `test` settings that change the scores."""
   return {name: value for name, value in settings.items() if name != "batch_size"}

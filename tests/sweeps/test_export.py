@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import dpgeo
-from dpgeo import sweeps
+from dpgeo import files, sweeps
 from dpgeo.data import benchmarks
 from dpgeo.evaluation import bootstrap, metrics
 from dpgeo.experiments import cli
@@ -26,8 +26,13 @@ SWEEP = sweeps.Sweep(rows=[sweeps.Row({"Method": "Adam"}, {})], trials=2, scale_
 def test_a_search_goes_on_while_its_best_rate_is_at_an_edge(tmp_path):
   def search(best, extra):
     rates = [1.0, 3.0, 9.0, 27.0, 81.0, 240.0, 0.33, 1.7, 5.2]
-    known = {rate: math.log(rate / best) ** 2 for rate in rates}
-    cell = Cell("a", tmp_path, {RATE: 1.0}, [0], 3, extra, 8, known)
+    cell = Cell("a", tmp_path, {RATE: 1.0, "seed": 0}, [0], 3, extra, 8)
+    for rate in rates:
+      (run := cell.for_trials.run(rate, 0)).release.mkdir(parents=True, exist_ok=True)
+      (run.release / "privacy.json").touch()
+      files.write_json(run.config, {"privacy": {"scale_down": 8}})
+      nll = math.log(rate / best) ** 2
+      files.write_json(run.results, {"format_version": 1, "eval_nll": nll})
     return list(cell.search()[0]), cell.chosen_runs()
 
   assert search(2.5, extra=5) == ([1, 3, 9], [(2.5, 0)])
@@ -55,9 +60,10 @@ def test_imitations_choose_the_rate_of_a_private_run_which_is_exported(
     assert report["noise_multiplier"] == pytest.approx(real["noise_multiplier"] / 4)
     assert "NO PRIVACY" in read_json(trial / "results.json")["guarantee"]
     assert not (trial / "scores.json").exists()
-  assert cli.main(["budget", str(trials[0]), str(trials[1])]) == 0
-  assert "NO PRIVACY" in capsys.readouterr().out.splitlines()[-1]
-  assert "NOT PRIVATE" in sweeps.write_table(tmp_path / "a")["md"]
+  for folder in (tmp_path / "a", kept):
+    assert cli.main(["budget", str(folder)]) == 0
+    assert "NO PRIVACY" in capsys.readouterr().out.splitlines()[-1]
+    assert "NOT PRIVATE" in sweeps.write_table(folder)["md"]
 
   (test,) = benchmarks.tests("e2e", excerpts).values()
   outputs = (kept / "adam" / "outputs.txt").read_text(encoding="utf-8")
@@ -72,14 +78,20 @@ def test_imitations_choose_the_rate_of_a_private_run_which_is_exported(
 
   monkeypatch.setattr(running, "train", lambda *_, **__: pytest.fail("It ran again."))
   sweeps.run_sweep(config, SWEEP, tmp_path / "b", data_dir=excerpts, export=kept)
+  assert len(list(tmp_path.glob("b/**/privacy.json"))) == 2
+  config.test.max_new_tokens = 9
+  with pytest.raises(dpgeo.UsageError, match="other test settings"):
+    sweeps.run_sweep(config, SWEEP, tmp_path / "b", data_dir=excerpts, export=kept)
   config.privacy.epsilon = 3.0
   with pytest.raises(dpgeo.UsageError, match=r"privacy\.epsilon was 8"):
     sweeps.run_sweep(config, SWEEP, tmp_path / "c", data_dir=excerpts, export=kept)
 
 
-def test_scores_on_one_s_own_records_are_not_exported(tiny_gpt2, tmp_path):
+@pytest.mark.parametrize("field", ["data.train", "data.eval"])
+def test_scores_on_one_s_own_records_are_not_exported(field, tiny_gpt2, tmp_path):
+  config = tiny_config(tiny_gpt2, **{"data.task": "e2e", field: "patients.csv"})
   with pytest.raises(dpgeo.UsageError, match="for benchmarks"):
-    sweeps.run_sweep(tiny_config(tiny_gpt2), SWEEP, tmp_path, export=tmp_path / "kept")
+    sweeps.run_sweep(config, sweeps.Sweep(), tmp_path, export=tmp_path / "kept")
 
 
 def test_no_plan_is_calibrated_without_an_accountant():

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 import re
@@ -7,12 +8,15 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from ml_collections import ConfigDict
 
 from dpgeo import models
-from dpgeo.configs import finetune
-from dpgeo.training import build, defaults
+from dpgeo.configs import finetune, quickstart
+from dpgeo.training import build, defaults, identity
+from dpgeo.training.config import check_config, flatten
 from dpgeo.training.job import Job
 from tests.helpers import assert_close, make_plan, normal
+from tests.training.runs import tiny_config
 
 
 def resolved(n, **settings):
@@ -78,3 +82,35 @@ def test_a_scaled_start_keeps_the_weight_s_directions_and_leaves_the_model_uncha
   expected = 0.1 * u[:, :2] * s[:2] @ vt[:2]
   assert_close(adapter.lora_a[...] @ adapter.lora_b[...], expected)
   assert not adapter(normal(1, 3, 9)).any()
+
+
+def test_a_config_without_the_newer_fields_is_the_same_run(tiny_gpt2):
+  config = tiny_config(tiny_gpt2, **{"privacy.accountant": "rdp"})
+  stored = config.to_dict()
+  del stored["privacy"]["scale_down"]
+  check_config(older := ConfigDict(stored))
+  assert Job.prepare(older, None, 0).plan == Job.prepare(config, None, 0).plan
+  for pair in ((older, config), (config, older)):
+    assert identity.changed_settings(*map(flatten, pair)) == []
+
+
+@pytest.mark.parametrize(
+  ("lot_size", "steps", "buckets"), [(256, 40, 8), (256, 30, 4), (64, 1000, 4)]
+)
+def test_only_a_long_run_of_large_lots_gets_more_buckets(lot_size, steps, buckets):
+  config = finetune.get_config()
+  config.privacy.lot_size, config.train.steps = lot_size, steps
+  assert defaults.resolve(config, 20_000).train.buckets == buckets
+
+
+def test_the_quickstart_has_the_default_method_and_suits_the_others():
+  def chosen(config):
+    return config.optimizer.learning_rate, config.lora.start_scale
+
+  config = quickstart.get_config()
+  other = copy.deepcopy(config)
+  other.optimizer.name = "prism"
+  assert config.optimizer.name == finetune.get_config().optimizer.name
+  assert (chosen(config), chosen(other)) == ((0.14, 0.1), (0.01, 1.0))
+  other.optimizer.learning_rate = 0.5
+  assert chosen(other) == (0.5, 1.0)
