@@ -34,6 +34,21 @@ def data_dir():
   return Path(os.environ["DPGEO_DATA_DIR"])
 
 
+def off_the_cpu():
+  """Programs take an accelerator's form. None is shared with other tests."""
+  jax.clear_caches()
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr("dpgeo.on_cpu.is_backend", lambda: False)
+    yield
+  jax.clear_caches()
+
+
+as_on_an_accelerator = pytest.fixture(off_the_cpu, name="as_on_an_accelerator")
+all_as_on_an_accelerator = pytest.fixture(
+  off_the_cpu, name="all_as_on_an_accelerator", scope="module"
+)
+
+
 @pytest.fixture
 def excerpts(data_dir, tmp_path, monkeypatch):
   """A data folder with the start of each file."""

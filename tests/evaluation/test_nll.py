@@ -45,7 +45,10 @@ def test_a_bound_on_the_targets(model):
     assert_close(part, expected)
 
 
-def test_a_frozen_head(model):
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_frozen_head(model, pooled, request):
+  if not pooled:
+    request.getfixturevalue("as_on_an_accelerator")
   value, grads = each(functools.partial(example_loss, frozen_head=True), model, 4)
   expected_value, expected = each(plain, model, 4)
   assert_close(value, expected_value)
@@ -113,7 +116,7 @@ def test_a_frozen_head_in_slices(tiny_gpt2, monkeypatch, cap, dtype, bound):
   log_p = scipy.special.log_softmax(cap * np.tanh(logits / cap) if cap else logits, -1)
   hot = np.eye(400)[BATCH.ids]
   back = IS_TARGET[..., None] * ((np.exp(log_p) - hot) * slope) @ table
-  assert_close(values, -IS_TARGET * (hot * log_p).sum(-1), bound)
+  assert_close(values, IS_TARGET * -(hot * log_p).sum(-1), bound)
   assert_close(gradient, pull(back.astype(np.float32))[0], bound)
 
 

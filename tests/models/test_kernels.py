@@ -58,7 +58,9 @@ def test_fused_attention_has_the_same_mask_groups_and_scale(window):
 
 
 @pytest.mark.parametrize("remat", [False, True])
-def test_a_clipped_sum_traces_through_cudnn_s_rules(remat, monkeypatch):
+def test_a_clipped_sum_traces_through_cudnn_s_rules(
+  remat, monkeypatch, as_on_an_accelerator
+):
   cudnn = "jax._src.cudnn.fused_attention_stablehlo"
   monkeypatch.setattr(f"{cudnn}.check_cudnn_version", lambda: 91_000)
   monkeypatch.setattr(kernels, "_on_gpu", lambda: True)
@@ -69,7 +71,7 @@ def test_a_clipped_sum_traces_through_cudnn_s_rules(remat, monkeypatch):
   assert "dot_product_attention" not in str(jax.make_jaxpr(summed)(lot(100)))
 
 
-def test_the_kernel_is_used_only_if_a_trial_agrees(monkeypatch):
+def test_the_kernel_is_used_only_if_a_trial_agrees(monkeypatch, as_on_an_accelerator):
   def works(kernel):
     monkeypatch.setattr(kernels, "fused", kernel)
     trial = (12, 4, 8), (2, 12, 8), kernels.Scoring(0.3, None, None)
@@ -106,7 +108,13 @@ def test_remat_keeps_one_pass_clipping_and_the_dropout():
   assert_close(found, expected)
 
 
-def test_in_bfloat16_no_product_with_the_vocabulary_is_float32():
+@pytest.fixture(params=["here", "as on an accelerator"])
+def either_form(request):
+  if request.param != "here":
+    request.getfixturevalue("as_on_an_accelerator")
+
+
+def test_in_bfloat16_no_product_with_the_vocabulary_is_float32(either_form):
   model = models.Decoder(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
   types = {
     operand.aval.dtype.name
@@ -121,7 +129,7 @@ def test_in_bfloat16_no_product_with_the_vocabulary_is_float32():
 @pytest.mark.parametrize(
   ("dtype", "remat", "tolerance"), [("float32", True, 2e-3), ("bfloat16", False, 3e-2)]
 )
-def test_the_clipped_sum_equals_a_float32_loop(dtype, remat, tolerance):
+def test_the_clipped_sum_equals_a_float32_loop(dtype, remat, tolerance, either_form):
   config = dataclasses.replace(CONFIG, layers=1, windows=())
   exact, model = (
     models.Decoder(config, dtype=d, rngs=nnx.Rngs(0)) for d in ("float32", dtype)

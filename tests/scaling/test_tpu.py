@@ -7,6 +7,8 @@ import pytest
 
 from tests.scaling.small import ALL, lot, mesh_of, trainer
 
+pytestmark = pytest.mark.usefixtures("all_as_on_an_accelerator")
+
 ALLOWED_CALLS = r"Sharding|SPMD|xla\.sdy\..*|Eigh|Qr|ProductOfElementary.*"
 
 

@@ -1,11 +1,15 @@
 """The one command for an accelerator, on a CPU."""
 
+import importlib.util
 import math
+from pathlib import Path
 
 import pytest
 
-from benchmarks import accelerator
-from benchmarks.accelerator import Stage
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "accelerator.py"
+spec = importlib.util.spec_from_file_location("accelerator", SCRIPT)
+spec.loader.exec_module(accelerator := importlib.util.module_from_spec(spec))
+Stage = accelerator.Stage
 
 FOR_EVER = "import signal; signal.pause()"
 
