@@ -43,7 +43,7 @@ class Export:
     stored = flatten(files.read_json(folder / "config.json"))
     settings = self.cell.settings | {RATE: rate, "seed": seed}
     changes = identity.changed_settings(stored, settings)
-    scored = files.read_json(folder / "results.json")["test"]
+    scored = files.read_json(folder / "results.json").get("test")
     if scored != testing.protocol(self.cell.test_settings):
       changes.append("it was scored under other test settings")
     if changes:

@@ -20,7 +20,12 @@ def write_table(workdir: str | Path) -> dict[str, str]:
   """
   root = Path(workdir).expanduser()
   if not (root / FILE).exists() and (found := exported.read_results(root)):
-    table = Table.of_exported(root.resolve().name, found)
+    try:
+      table = Table.of_exported(root.resolve().name, found)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+      raise checks.UsageError(
+        f"A result in {root} is damaged ({error!r}). Restore it, or move it away."
+      ) from None
     return {suffix: render(table) for suffix, render in FORMATS.items()}
   manifest = Manifest.read(root)
   lines = summary.lines(manifest)

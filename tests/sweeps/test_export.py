@@ -76,6 +76,10 @@ def test_imitations_choose_the_rate_of_a_private_run_which_is_exported(
   for column in ("Method", "Accounted ε", "Rate", "NLL", "BLEU", "ROUGE-L, 95%"):
     assert short[column] == whole[0][column] != ""
 
+  (kept / "best" / "privacy.json").write_text('{"format_version": 1}')
+  with pytest.raises(dpgeo.UsageError, match=r"damaged.*steps"):
+    sweeps.write_table(kept)
+
   monkeypatch.setattr(running, "train", lambda *_, **__: pytest.fail("It ran again."))
   sweeps.run_sweep(config, SWEEP, tmp_path / "b", data_dir=excerpts, export=kept)
   assert len(list(tmp_path.glob("b/**/privacy.json"))) == 2
