@@ -2,7 +2,7 @@
 
     dpgeo train --config=quickstart --workdir=runs/quickstart
 
-Only the model is downloaded. docs/results.md has the time and the NLL.
+Only the model is downloaded. docs/choosing.md has the NLL.
 """
 
 from ml_collections import ConfigDict, FieldReference
