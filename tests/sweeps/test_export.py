@@ -11,6 +11,7 @@ import pytest
 import dpgeo
 from dpgeo import files, sweeps
 from dpgeo.data import benchmarks
+from dpgeo.evaluation import bootstrap, metrics
 from dpgeo.experiments import cli
 from dpgeo.privacy.composition import recheck
 from dpgeo.sweeps import running, tuning
@@ -102,3 +103,28 @@ def test_no_plan_is_calibrated_without_an_accountant():
     dpgeo.PrivacyPlan.calibrate(
       num_examples=9, lot_size=1, steps=1, epsilon=1, delta=1e-5, accountant="none"
     )
+
+
+def test_the_kept_results_follow_from_their_outputs(data_dir):
+  (test,) = benchmarks.tests("e2e", data_dir).values()
+  references = {}
+  for source, reference in test.rows:
+    references.setdefault(source, []).append(reference)
+  paths = sorted(KEPT.glob("*/outputs.txt"))
+  assert paths
+  for path in paths:
+    texts = path.read_text(encoding="utf-8").splitlines()
+    stored = read_json(path.with_name("results.json"))["scores"]["BLEU"]
+    found = metrics.bleu(texts, list(references.values()))
+    assert (len(texts), found.value) == (630, pytest.approx(stored["value"]))
+    interval = bootstrap.interval(found.counts.resampled())
+    assert interval == pytest.approx(stored["interval"], abs=0.1)
+    plan = recheck(read_json(path.with_name("privacy.json")))
+    assert (plan.num_examples, plan.delta) == (42_061, 8e-6)
+    assert plan.epsilon() <= 8.001
+
+
+def test_the_docs_show_the_kept_results():
+  page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+  table = sweeps.write_table(KEPT)["md"].split("\n\n")[1]
+  assert table in page
