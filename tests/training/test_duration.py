@@ -1,6 +1,7 @@
 """The arithmetic behind the estimates of time. No test reads a clock."""
 
 import io
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from dpgeo.data.buckets import Bucket
 from dpgeo.settings.config import read
 from dpgeo.tasks.language import duration
 from dpgeo.tasks.language.job import Job
+from dpgeo.tasks.text import timing
 from dpgeo.tasks.text.microbatching import Microbatch
 from dpgeo.tasks.text.work import Work, expected_slots
 from dpgeo.training import progress
@@ -55,6 +57,19 @@ def test_a_run_is_its_steps_and_its_evaluations(tiny_gpt2):
   lot = 16 * Work(model, 3).of(64, 64)
   held_out = Work(model, 1).of(64, job.held_out.targets[1:]).sum()
   assert found == pytest.approx((5, 7 * (2 + 1e-6 * lot), 4e-6 * held_out))
+
+
+def test_a_slow_first_microbatch_is_not_timed(monkeypatch):
+  now, once = 0.0, [2.5]
+
+  def step(state, frozen, lot, mask, rate):
+    nonlocal now
+    now += 0.5 + 2 * (mask.sum() // 8) + (once.pop() if once and mask.any() else 0)
+    return state, None
+
+  monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now))
+  units = SimpleNamespace(batch=lambda *lot_and_mask: lot_and_mask)
+  assert timing.step_and_microbatch(step, (), (), units, np.ones(64), 8) == (0.5, 2)
 
 
 def test_the_bar_s_estimate_leaves_out_the_step_that_compiles():

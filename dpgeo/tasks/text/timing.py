@@ -33,7 +33,8 @@ def step_and_microbatch(
     state, _ = jax.block_until_ready(step(state, frozen, *batch, 1e-9))
     return time.perf_counter() - start
 
-  _, one, several = map(seconds, (0, 1, MICROBATCHES))
+  # The first microbatch of all is slow, since it touches its memory for the first time.
+  _, one, several = map(seconds, (1, 1, MICROBATCHES))
   each = max(several - one, 0) / (MICROBATCHES - 1)
   return max(one - each, 0), each
 
