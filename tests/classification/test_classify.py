@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shutil
 
 import dp_accounting
 import numpy as np
@@ -12,9 +11,8 @@ from dp_accounting.pld import PLDAccountant
 
 from dpgeo.tasks.classification.scores import Scores
 from dpgeo.tasks.text import labels
-from dpgeo.training.run import Run
 from tests.classification.small import LABELS, TOPICS, tickets, write_csv
-from tests.training.runs import contents, read_json
+from tests.training.runs import contents, copying, read_json
 from tests.training.test_finetune import dpgeo
 
 ROWS = tickets(600)
@@ -146,9 +144,7 @@ def test_a_sweep_tunes_a_classifier_and_its_table_has_the_accuracy(
   assert f"{best['eval_accuracy']:.3f}" in table
 
 
-def test_selected_labels_of_users_pairs_resume_and_are_inside_epsilon(
-  bert, tmp_path, monkeypatch
-):
+def test_selected_labels_of_users_pairs_resume_and_are_inside_epsilon(bert, tmp_path):
   rows = [(f"u{i // 2}", text, "help", label) for i, (text, label) in enumerate(ROWS)]
   rows += [("alone", "my price", "why", SECRET)] * 8
   data = write_csv(tmp_path / "t.csv", rows, ("who", "a", "b", "topic"))
@@ -158,15 +154,8 @@ def test_selected_labels_of_users_pairs_resume_and_are_inside_epsilon(
     "train.checkpoint_every": 2,
     "optimizer.name": "prism_muon",
   }
-  whole, broken, save = tmp_path / "whole", tmp_path / "broken", Run.save
-
-  def save_and_copy(self, step, state):
-    save(self, step, state)
-    if step == 2:
-      shutil.copytree(whole, broken)
-
-  with monkeypatch.context() as patch:
-    patch.setattr(Run, "save", save_and_copy)
+  whole, broken = tmp_path / "whole", tmp_path / "broken"
+  with copying(whole, broken, after=2):
     _, said = train(bert, data, f"--workdir={whole}", **settings)
   assert "3 labels were selected" in said
   assert "descends" not in said

@@ -23,7 +23,7 @@ from tests.synthesis.notes import (
   synthesize,
   train,
 )
-from tests.training.runs import contents, read_json
+from tests.training.runs import contents, copying, read_json
 from tests.training.test_finetune import dpgeo
 
 STATED = {"data.labels": LABELS}
@@ -145,6 +145,16 @@ def test_a_resumed_run_releases_one_histogram(tiny_gpt2, tmp_path, monkeypatch):
   train(tiny_gpt2, path, f"--workdir={run}", **settings)
   groups = read_json(run / "release/synthesis.json")["groups"]
   assert [group["share"] for group in groups] == jobs[0].mix.shares
+
+
+def test_a_resumed_run_repeats_the_unbroken_one(tiny_gpt2, file, tmp_path):
+  whole, broken = tmp_path / "whole", tmp_path / "broken"
+  settings = STATED | {"train.checkpoint_every": 1}
+  with copying(whole, broken, after=1):
+    train(tiny_gpt2, file, f"--workdir={whole}", **settings)
+  _, said = train(tiny_gpt2, file, f"--workdir={broken}", **settings)
+  assert "Resuming after step 1" in said and "fresh" not in said
+  assert contents(broken / "release") == contents(whole / "release")
 
 
 def test_a_dry_run_shows_no_share(tiny_gpt2, file):

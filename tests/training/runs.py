@@ -1,8 +1,13 @@
 """Tiny runs of the real trainer."""
 
+import contextlib
 import json
+import shutil
+
+import pytest
 
 from dpgeo import training
+from dpgeo.training.run import Run
 
 
 def tiny_config(model, **overrides):
@@ -19,6 +24,21 @@ def tiny_config(model, **overrides):
   }
   config.update_from_flattened_dict(settings | overrides)
   return config
+
+
+@contextlib.contextmanager
+def copying(run, to, *, after):
+  """A run in this block leaves a copy of its folder as it stood `after` that step."""
+  save = Run.save
+
+  def save_and_copy(self, step, state):
+    save(self, step, state)
+    if step == after:
+      shutil.copytree(run, to)
+
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(Run, "save", save_and_copy)
+    yield
 
 
 def read_json(path):

@@ -17,7 +17,7 @@ from dpgeo.training.folder import RunFolder
 from dpgeo.training.loop import Loop
 from tests.helpers import assert_close, flat, norm
 from tests.tiny_model import write_tiny_gpt2
-from tests.training.runs import contents, read_json, tiny_config
+from tests.training.runs import contents, copying, read_json, tiny_config
 
 SETTINGS = {
   "optimizer.name": "prism",
@@ -30,15 +30,8 @@ SETTINGS = {
 @pytest.fixture(scope="module")
 def runs(tiny_gpt2, tmp_path_factory):
   """A finished run, and a copy of its folder as it stood after step 2."""
-  root, save = tmp_path_factory.mktemp("runs"), Loop.save
-
-  def save_and_copy(self, state):
-    save(self, state)
-    if dpgeo.spent(state.optimizer).steps == 2:
-      shutil.copytree(root / "whole", root / "broken")
-
-  with pytest.MonkeyPatch.context() as patch:
-    patch.setattr(Loop, "save", save_and_copy)
+  root = tmp_path_factory.mktemp("runs")
+  with copying(root / "whole", root / "broken", after=2):
     training.train(tiny_config(tiny_gpt2, **SETTINGS), root / "whole")
   return root / "whole", root / "broken"
 

@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Any, Protocol
 
+from dpgeo import source_code
 from dpgeo.data.buckets import Bucket
 from dpgeo.evaluation.nll import held_out_nll
 from dpgeo.evaluation.text_model import TextModel
@@ -123,7 +124,7 @@ def carry_out(
 
   compared = common.compared(job.settings) | {"model.dtype": given.model.dtype}
   arithmetic = replay.arithmetic(microbatches, job.mesh)
-  if given.task or given.optimizer.is_own:
+  if source_code.is_reference(given.task) or given.optimizer.is_own:
     arithmetic = None  # A user's code may read what no fingerprint has seen.
   identity = Identity(compared, data | model, arithmetic, dtype, changed_settings)
   loaded = _Loaded(job, pretrained, base, additions)
