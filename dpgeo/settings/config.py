@@ -98,7 +98,9 @@ def read(config: ConfigDict) -> Settings:
           f"{name}.{key} and {name}.{stored} are two names for one setting, and the "
           "config gives them different values. Remove one."
         )
-      own[stored] = value
+      # config.json has no infinity, and holds it as a text.
+      as_text = value == "inf" and isinstance(own.get(stored), float)
+      own[stored] = math.inf if as_text else value
     if kind is schema.Optimizer:
       own["declared"] = {
         option: own.pop(option) for option in schema.declared_options()

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import json
+import math
 import warnings
 
 import pytest
@@ -15,7 +17,7 @@ from dpgeo.experiments import cli, config_flag
 from dpgeo.optimizers import METHODS
 from dpgeo.optimizers.method import Method
 from dpgeo.settings import recipe, schema
-from dpgeo.settings.config import flatten, read
+from dpgeo.settings.config import flatten, read, to_json
 from tests.helpers import make_plan
 from tests.training.runs import tiny_config
 
@@ -117,6 +119,14 @@ def test_batch_size_is_lot_size_in_a_plan_and_in_a_flag(capsys):
   common = ["budget", "--num_examples=1000", "--steps=100", "--noise_multiplier=1"]
   assert cli.main([*common, "--batch_size=5", "--json"]) == 0
   assert str(plan.epsilon()) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("bound", [8.0, math.inf])
+def test_a_stored_config_reads_back(bound):
+  changes = {"privacy.epsilon": bound, "privacy.clip_norm": bound, "data.user": "inf"}
+  settings = read(tiny_config("model", **changes, **{"data.train": "notes.csv"}))
+  stored = json.dumps(to_json(settings), allow_nan=False)
+  assert read(ConfigDict(json.loads(stored))) == settings
 
 
 def test_a_config_file_runs_once(tmp_path, capsys):
