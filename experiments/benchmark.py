@@ -38,6 +38,7 @@ _FLAGS: tuple[command.Flag, ...] = (
   (flags.DEFINE_string, "model", None, f"{', '.join(SHAPES)}, a folder or a hub name."),
   (flags.DEFINE_integer, "tokens", None, "in each sequence; by default the size's."),
   (flags.DEFINE_integer, "lot_size", None, "by default the size's."),
+  (flags.DEFINE_integer, "rank", None, "where adapters train; by default the size's."),
   (flags.DEFINE_string, "output", "runs/benchmark", "by default runs/benchmark."),
 )
 
@@ -55,6 +56,9 @@ def main(arguments: list[str]) -> None:
   given = {field: getattr(values, field) for field in fields}
   workloads = {name: dataclasses.replace(SIZES[size][name], **given) for name in names}
   for name, workload in workloads.items():
+    if workload.ranks and values.rank is not None:
+      ranks = (checks.integer("--rank", values.rank),)
+      workloads[name] = dataclasses.replace(workload, ranks=ranks)
     if workload.classifies != (name == "classifier") and name != "clipping":
       wanted = "a decoder" if workload.classifies else "an encoder"
       if values.only:

@@ -64,7 +64,10 @@ def test_a_broken_peer_costs_no_other_row(
 
 
 def test_the_other_suites(in_this_process, tmp_path):
-  rows = benchmark(tmp_path, "--only=muon,prism,noise,run,scaling,decoding,sampling")
+  only = "--only=muon,prism,noise,run,scaling,decoding,sampling"
+  rows = benchmark(tmp_path, only, "--rank=3")
+  assert {r["rank"] for r in rows["prism"]} == {3}
+  assert read_json(tmp_path / "muon.json")["workload"]["ranks"] == []
   kinds = [(r["generator"], r["bands"]) for r in rows["noise"]]
   assert kinds == [("chacha20", 1), ("threefry2x32", 1), ("chacha20", 8)]
   assert [r["optimizer"] for r in rows["muon"]] == ["dp_adam", "dp_muon", "dp_muon_bc"]
@@ -87,6 +90,7 @@ def test_the_other_suites(in_this_process, tmp_path):
     ("--size=large", "cpu"),
     ("--tokens=1024", "fewer than 1024"),
     ("--lot_size=0", "--lot_size=0"),
+    ("--rank=0", "--rank=0"),
   ],
 )
 def test_bad_flags(flag, words, in_this_process, tmp_path, capsys):
