@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,11 @@ def sha256(path: Path) -> str:
   """Of a file's contents, in hexadecimal."""
   with path.open("rb") as file:
     return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def joint_sha256(paths: Iterable[Path]) -> str:
+  """Of these files' own digests, in order."""
+  return hashlib.sha256(bytes.fromhex("".join(map(sha256, paths)))).hexdigest()
 
 
 def _sync(path: Path) -> None:

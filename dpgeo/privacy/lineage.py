@@ -1,6 +1,5 @@
 """Reads which runs of dpgeo went into the weights in a model's folder."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -74,11 +73,8 @@ def weights_id(folder: Path) -> str:
   notes = _optional(folder / NOTES_FILE)
   if named := notes.get("merged_from") or notes.get("weights"):
     return str(named)
-  digest, paths = hashlib.sha256(), sorted(folder.glob("*.safetensors"))
-  for path in paths:
-    with path.open("rb") as file:
-      digest.update(hashlib.file_digest(file, "sha256").digest())
-  return digest.hexdigest() if paths else ""
+  paths = sorted(folder.glob("*.safetensors"))
+  return files.joint_sha256(paths) if paths else ""
 
 
 def name_weights(folder: Path, digest: str) -> None:

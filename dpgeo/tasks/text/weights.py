@@ -1,6 +1,5 @@
 """A run's transformer: how it is loaded and adapted, and which part is trained."""
 
-import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from dpgeo import processes
+from dpgeo import files, processes
 from dpgeo.models import hub, pretrained
 from dpgeo.models.lora import LoRAStart, add_lora
 from dpgeo.settings.schema import Settings
@@ -105,8 +104,4 @@ def _unstack(stacked: Tree) -> nnx.State:
 
 def fingerprint(folder: Path) -> str:
   """Of a model's config and weights."""
-  found = hashlib.sha256()
-  for path in [folder / "config.json", *hub.weight_files(folder)]:
-    with path.open("rb") as file:
-      found.update(hashlib.file_digest(file, "sha256").digest())
-  return found.hexdigest()
+  return files.joint_sha256([folder / "config.json", *hub.weight_files(folder)])
