@@ -17,9 +17,7 @@ def resolve(settings: Settings, num_examples: int) -> Settings:
   """As for any language model, but with fewer epochs. The rate is left to the plan."""
   privacy, n = settings.privacy, num_examples
   usual = min(n, _LARGEST_BATCH, round(_BATCH_PER_ROOT * math.sqrt(n)))
-  # Under more noise, a further step repays its time less.
-  epochs = min(_EPOCHS, math.sqrt(privacy.epsilon / 2))
-  steps = round(epochs * n / (privacy.lot_size or usual))
+  steps = round(_EPOCHS * n / (privacy.lot_size or usual))
   steps = settings.train.steps or min(_MOST_STEPS, max(_FEWEST_STEPS, steps))
   count = buckets.MANY if on_cpu.is_backend() else buckets.FEW
   own = {"train.steps": steps, "train.buckets": settings.train.buckets or count}
