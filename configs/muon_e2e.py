@@ -2,7 +2,7 @@
 
     dpgeo sweep --config=muon_e2e && dpgeo table
 
-Sizes: paper, gpu, distil, cpu and smoke. docs/tables.md describes them.
+Sizes: paper, gpu, distil, best, cpu and smoke. docs/tables.md describes them.
 """
 
 from ml_collections import ConfigDict
@@ -18,13 +18,17 @@ _PUBLISHED = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-  _sizes.check(size, "distil", "cpu")
+  _sizes.check(size, "distil", "best", "cpu")
   if size == "distil":
     return _distil.config()
+  if size == "best":
+    return _distil.long_config()
   return _muon.sized(e2e.get_config(), size)
 
 
 def sweep(size: str = "paper") -> Sweep:
   if size == "distil":
     return _distil.sweep()
+  if size == "best":
+    return _distil.long_sweep()
   return _muon.sweep("E2E", size, e2e.get_config().optimizer.learning_rate, _PUBLISHED)

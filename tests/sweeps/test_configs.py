@@ -53,6 +53,15 @@ def test_each_size_is_valid_and_the_smaller_ones_need_no_gemma(table):
     cells(table, "smok")
 
 
+def test_the_best_e2e_run_is_the_short_one_made_longer():
+  short = cells("muon_e2e", "distil")["method=prism_muon"]
+  (best,) = cells("muon_e2e", "best").values()
+  Recipe.of(best, make_plan())
+  assert (best.model, best.data, best.lora) == (short.model, short.data, short.lora)
+  assert (best.privacy.epsilon, best.privacy.delta) == (8, 8e-6)
+  assert best.test == short.test
+
+
 def test_the_papers_set_ups():
   for table, records, epochs in (("muon_e2e", 42_061, 10), ("muon_dart", 62_659, 15)):
     for config in cells(table).values():
