@@ -57,14 +57,14 @@ def sweep() -> Sweep:
 
 
 def long_config() -> ConfigDict:
-  """The best of those methods, for as long as 150 minutes allow: 2.7 epochs."""
+  """The best of those methods, for three times as many records: 1.5 epochs."""
   longer = config()
   longer.lora.rank = 16
   longer.optimizer.name = "prism_muon"
-  # The short run's tuned rate, 0.058, scaled by √(84 / 224) for the longer run.
-  longer.optimizer.learning_rate = 0.036
-  longer.privacy.batch_size = 512
-  longer.train.steps = 224
+  # The short run's tuned rate, 0.058, scaled by √(84 / 168) for the longer run.
+  longer.optimizer.learning_rate = 0.041
+  longer.privacy.batch_size = 384
+  longer.train.steps = 168
   longer.train.eval_every = 28
   longer.train.checkpoint_every = 28
   return longer
@@ -73,6 +73,6 @@ def long_config() -> ConfigDict:
 def long_sweep() -> Sweep:
   """That one run, with no search for its rate."""
   return Sweep(
-    title="distilgpt2 on all of E2E, for 2.7 epochs",
+    title="distilgpt2 on all of E2E, for 1.5 epochs",
     rows=[Row({"Method": "prism_muon long"}, {})],
   )
