@@ -10,12 +10,16 @@ import pytest
 
 import dpgeo
 from dpgeo import files, sweeps
+from dpgeo.configs import muon_e2e
 from dpgeo.data import benchmarks
 from dpgeo.evaluation import bootstrap, metrics
 from dpgeo.experiments import cli
 from dpgeo.privacy.composition import recheck
+from dpgeo.settings.changes import changed_settings
+from dpgeo.settings.config import flatten
 from dpgeo.sweeps import running, tuning
 from dpgeo.sweeps.cell import RATE, Cell
+from dpgeo.sweeps.manifest import cell_configs
 from tests.training.runs import read_json, tiny_config
 
 ROOT = Path(__file__).parent.parent.parent
@@ -124,6 +128,19 @@ def test_the_kept_results_follow_from_their_outputs(data_dir):
     plan = recheck(read_json(path.with_name("privacy.json")))
     assert (plan.num_examples, plan.delta) == (42_061, 8e-6)
     assert plan.epsilon() <= 8.001
+
+
+def test_the_kept_runs_and_trials_are_those_of_the_named_size():
+  sweep = muon_e2e.sweep("distil")
+  rows = cell_configs(muon_e2e.get_config("distil"), sweep)
+  paths = sorted(set(KEPT.rglob("config.json")) - {KEPT / "best" / "config.json"})
+  assert paths
+  for path in paths:
+    parts, stored = path.relative_to(KEPT).parts, flatten(read_json(path))
+    named = flatten(rows[f"method={parts[0]}"]) | {RATE: stored[RATE]}
+    if "trials" in parts:
+      named["privacy.scale_down"] = sweep.scale_down
+    assert not changed_settings(stored, named), path
 
 
 def test_the_docs_show_the_kept_results():
