@@ -130,17 +130,28 @@ def test_the_kept_results_follow_from_their_outputs(data_dir):
     assert plan.epsilon() <= 8.001
 
 
-def test_the_kept_runs_and_trials_are_those_of_the_named_size():
-  sweep = muon_e2e.sweep("distil")
-  rows = cell_configs(muon_e2e.get_config("distil"), sweep)
+def test_the_kept_runs_and_trials_are_those_of_the_named_sizes():
+  rows = {}
+  for size in ("distil", "best"):
+    rows |= cell_configs(muon_e2e.get_config(size), muon_e2e.sweep(size))
   paths = sorted(set(KEPT.rglob("config.json")) - {KEPT / "best" / "config.json"})
   assert paths
   for path in paths:
     parts, stored = path.relative_to(KEPT).parts, flatten(read_json(path))
-    named = flatten(rows[f"method={parts[0]}"]) | {RATE: stored[RATE]}
+    named = flatten(rows[f"method={parts[0]}"])
+    if (KEPT / parts[0] / "trials").exists():
+      named[RATE] = stored[RATE]
     if "trials" in parts:
-      named["privacy.scale_down"] = sweep.scale_down
+      named["privacy.scale_down"] = muon_e2e.sweep("distil").scale_down
     assert not changed_settings(stored, named), path
+
+
+def test_the_best_kept_run_is_the_one_with_the_lowest_validation_loss():
+  runs = [path.parent for path in KEPT.glob("*/results.json")]
+  runs.remove(KEPT / "best")
+  lowest = min(runs, key=lambda run: read_json(run / "results.json")["eval_nll"])
+  for name in ("config.json", "privacy.json", "results.json", "outputs.txt"):
+    assert (KEPT / "best" / name).read_bytes() == (lowest / name).read_bytes()
 
 
 def test_the_docs_show_the_kept_results():
