@@ -1,5 +1,6 @@
 """Settings and fixtures that all tests share."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -20,6 +21,8 @@ jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 jax.config.update("jax_enable_compilation_cache", False)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Tracing makes many small objects, and each full collection walks all of JAX's caches.
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile(
   "seeded", derandomize=True, database=None, deadline=None, max_examples=60
