@@ -158,3 +158,22 @@ def test_the_docs_show_the_kept_results():
   page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
   table = sweeps.write_table(KEPT)["md"].split("\n\n")[1]
   assert table in page
+
+
+def test_the_docs_show_the_kept_trials():
+  page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+  table = page.split("### The trials")[1].split("\n\n")[2]
+  shown = {}
+  for line in table.splitlines()[2:]:
+    method, _, *figures = line.strip("| ").split(" | ")
+    shown[method.strip("`").lower()] = figures
+  kept = {}
+  for folder in KEPT.glob("*/trials"):
+    trials = map(read_json, folder.glob("*/results.json"))
+    tried = sorted((trial["learning_rate"], trial["eval_nll"]) for trial in trials)
+    kept[folder.parent.name] = [
+      ", ".join(f"{rate:g}" for rate, _ in tried),
+      ", ".join(f"{nll:.3f}" for _, nll in tried),
+    ]
+  assert kept
+  assert shown == kept
