@@ -2,6 +2,7 @@
 
     python benchmarks/classifiers.py DATA_DIR banking77 --epsilon 1 3 8
     python benchmarks/classifiers.py DATA_DIR banking77 --epsilon 1 3 8 --frozen
+    python benchmarks/classifiers.py DATA_DIR sst2 --change lora.rank=0
 
 Each run's settings, report, scores and predictions go to a folder of --export. --frozen
 is the baseline: a private linear head from zero, on the same encoder's mean, with its
@@ -150,16 +151,20 @@ def main() -> None:
   parser.add_argument("--epsilon", type=float, nargs="+", default=[8.0])
   parser.add_argument("--model", help="by default the config's")
   parser.add_argument("--bands", type=config_flag.literal, default=1, help="or auto")
+  parser.add_argument("--change", nargs="+", default=[], metavar="FIELD=VALUE")
   parser.add_argument("--frozen", action="store_true")
   parser.add_argument("--export", type=Path, default=Path("runs/classifiers"))
   args, parts = parser.parse_args(), None
   for epsilon in args.epsilon:
     config, test = configured(args, epsilon)
+    for field, _, value in (change.partition("=") for change in args.change):
+      assign(config, field, config_flag.literal(value))
     if args.frozen:
       job = Job.prepare(read(config), 0)
       found = frozen(job, parts := parts or frozen_features(job, test))
     else:
-      name = f"bands={args.bands}," * (args.bands != 1) + f"epsilon={epsilon:g}"
+      bands = [f"bands={args.bands}"] * (args.bands != 1)
+      name = ",".join([*args.change, *bands, f"epsilon={epsilon:g}"])
       found = trained(config, test, args.export / args.set / name)
     print(f"ε = {epsilon:g}: {found}", flush=True)
 
