@@ -19,6 +19,15 @@ _METHODS = {
   "prism_muon": (16, "prism_muon", 0.1, {}),
 }
 
+# Where the long runs' searches start, without bands and with them.
+_LONG_RATES = {
+  "DP-SGD": (4.0, 6.0),
+  "DP-Adam": (0.0025, 0.005),
+  "DP-Muon": (0.0035, 0.007),
+  "PRISM": (0.0043, 0.0086),
+  "prism_muon": (0.041, 0.082),
+}
+
 
 def config() -> ConfigDict:
   """Li et al.'s recipe on distilgpt2, for 0.51 of an epoch."""
@@ -75,4 +84,30 @@ def long_sweep() -> Sweep:
   return Sweep(
     title="distilgpt2 on all of E2E, for 1.5 epochs",
     rows=[Row({"Method": "prism_muon long"}, {})],
+  )
+
+
+def bands_config() -> ConfigDict:
+  """The long run, for a GPU, where compiling more lengths costs more than it saves."""
+  config = long_config()
+  config.train.buckets = 1
+  config.train.eval_every = config.train.checkpoint_every = 0
+  return config
+
+
+def bands_sweep() -> Sweep:
+  """Five methods with independent and with correlated noise, tuned alike."""
+  rows = []
+  for method, first in _LONG_RATES.items():
+    rank, name, _, beta = _METHODS[method]
+    for bands, rate in zip((1, 16 if rank else 8), first, strict=True):
+      own = {"lora.rank": rank, "optimizer.name": name, "optimizer.learning_rate": rate}
+      labels = {"Method": method, "Bands": str(bands)}
+      rows.append(Row(labels, own | beta | {"privacy.bands": bands}))
+  return Sweep(
+    title="distilgpt2 on all of E2E for 1.5 epochs, with and without bands",
+    rows=rows,
+    trials=3,
+    extra_trials=3,
+    scale_down=8,
   )

@@ -2,7 +2,7 @@
 
     dpgeo sweep --config=muon_e2e && dpgeo table
 
-Sizes: paper, gpu, distil, best, cpu and smoke. docs/tables.md describes them.
+Sizes: paper, gpu, distil, best, bands, cpu and smoke. docs/tables.md describes them.
 """
 
 from ml_collections import ConfigDict
@@ -18,11 +18,13 @@ _PUBLISHED = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-  _sizes.check(size, "distil", "best", "cpu")
+  _sizes.check(size, "distil", "best", "bands", "cpu")
   if size == "distil":
     return _distil.config()
   if size == "best":
     return _distil.long_config()
+  if size == "bands":
+    return _distil.bands_config()
   return _muon.sized(e2e.get_config(), size)
 
 
@@ -31,4 +33,6 @@ def sweep(size: str = "paper") -> Sweep:
     return _distil.sweep()
   if size == "best":
     return _distil.long_sweep()
+  if size == "bands":
+    return _distil.bands_sweep()
   return _muon.sweep("E2E", size, e2e.get_config().optimizer.learning_rate, _PUBLISHED)

@@ -62,6 +62,18 @@ def test_the_best_e2e_run_is_the_short_one_made_longer():
   assert best.test == short.test
 
 
+def test_the_rows_with_bands_differ_from_their_twins_only_in_the_first_rate():
+  (best,) = cells("muon_e2e", "best").values()
+  rows = list(cells("muon_e2e", "bands").values())
+  assert len(rows) == 10
+  for plain, banded in zip(rows[::2], rows[1::2], strict=True):
+    Recipe.of(banded, make_plan(bands=banded.privacy.bands))
+    assert banded.privacy.bands > 1
+    assert (plain.privacy, plain.train.steps) == (best.privacy, best.train.steps)
+    rate = {"optimizer.learning_rate": plain.optimizer.learning_rate}
+    assert banded.replace(rate | {"privacy.bands": 1}) == plain
+
+
 def test_the_papers_set_ups():
   for table, records, epochs in (("muon_e2e", 42_061, 10), ("muon_dart", 62_659, 15)):
     for config in cells(table).values():
