@@ -24,7 +24,6 @@ from dpgeo.configs import muon_e2e
 from dpgeo.geometry.fixed_rank import Pair, frame
 from dpgeo.geometry.linalg import dot, polar
 from dpgeo.optimizers import METHODS
-from dpgeo.privacy.bands import BandedState
 from dpgeo.settings.schema import Settings
 from dpgeo.sweeps.cell import RATE, SCALE
 from dpgeo.sweeps.manifest import cell_configs
@@ -48,9 +47,6 @@ def carried(way: Way, old: Pair, new: Pair, noise: Pair) -> Pair:
 def carrying(factory: Callable[..., Any], way: Way) -> Callable[..., Any]:
   """`factory`, with optimizers that carry their past noise after each step."""
 
-  def is_banded(x: Any) -> bool:
-    return isinstance(x, BandedState)
-
   @functools.wraps(factory)
   def changed(*arguments: Any, **options: Any) -> Any:
     tx = factory(*arguments, **options)
@@ -63,12 +59,8 @@ def carrying(factory: Callable[..., Any], way: Way) -> Callable[..., Any]:
         carry = functools.partial(carried, way)
         return set_pairs(noise, map_adapters(carry, *ends, get_pairs(noise)))
 
-      def moved(x: Any) -> Any:
-        if not is_banded(x):
-          return x
-        return x._replace(past_noise=jax.vmap(one_step)(x.past_noise))
-
-      return updates, jax.tree.map(moved, state, is_leaf=is_banded)
+      past = jax.vmap(one_step)(optax.tree.get(state, "past_noise"))
+      return updates, optax.tree.set(state, past_noise=past)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 

@@ -47,14 +47,7 @@ def sweep() -> Sweep:
   """Seven methods, each tuned on imitations of an eighth of the cost."""
   return Sweep(
     title="distilgpt2 on all of E2E, for half an epoch",
-    rows=[
-      Row(
-        {"Method": method},
-        {"lora.rank": rank, "optimizer.name": name, "optimizer.learning_rate": rate}
-        | beta,
-      )
-      for method, (rank, name, rate, beta) in _METHODS.items()
-    ],
+    rows=[Row({"Method": method}, _settings(method)) for method in _METHODS],
     trials=3,
     extra_trials=3,
     scale_down=8,
@@ -99,11 +92,10 @@ def bands_sweep() -> Sweep:
   """Five methods with independent and with correlated noise, tuned alike."""
   rows = []
   for method, first in _LONG_RATES.items():
-    rank, name, _, beta = _METHODS[method]
-    for bands, rate in zip((1, 16 if rank else 8), first, strict=True):
-      own = {"lora.rank": rank, "optimizer.name": name, "optimizer.learning_rate": rate}
-      labels = {"Method": method, "Bands": str(bands)}
-      rows.append(Row(labels, own | beta | {"privacy.bands": bands}))
+    own = _settings(method)
+    for bands, rate in zip((1, 16 if own["lora.rank"] else 8), first, strict=True):
+      changes = {"optimizer.learning_rate": rate, "privacy.bands": bands}
+      rows.append(Row({"Method": method, "Bands": str(bands)}, own | changes))
   return Sweep(
     title="distilgpt2 on all of E2E for 1.5 epochs, with and without bands",
     rows=rows,
@@ -111,3 +103,9 @@ def bands_sweep() -> Sweep:
     extra_trials=3,
     scale_down=8,
   )
+
+
+def _settings(method: str) -> dict[str, object]:
+  rank, name, rate, beta = _METHODS[method]
+  own = {"lora.rank": rank, "optimizer.name": name, "optimizer.learning_rate": rate}
+  return {**own, **beta}
