@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +93,7 @@ def score(release: str, data_dir: str, every: int) -> None:
 class Contender:
   """A process that runs only in its turns."""
 
+  name: str
   process: subprocess.Popen
   seconds: float = 0.0
   marks: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -106,7 +107,12 @@ class Contender:
     line = output.readline() if select.select([output], [], [], _TURN)[0] else None
     self.seconds += time.perf_counter() - start
     if line == b"":
-      self.peak = 1024 * os.wait4(self.process.pid, 0)[2].ru_maxrss
+      _, status, usage = os.wait4(self.process.pid, 0)
+      if code := os.waitstatus_to_exitcode(status):
+        raise SystemExit(
+          f"{self.name} ended with status {code}. Its own error, if any, is above."
+        )
+      self.peak = 1024 * usage.ru_maxrss
       return
     os.kill(self.process.pid, signal.SIGSTOP)
     if line:
@@ -118,18 +124,18 @@ class Contender:
     return self.marks[second]["at"] - self.marks[first]["at"]
 
 
-def race(environments: Sequence[dict[str, str]], case: str) -> list[Contender]:
-  """Runs a case to its end in each environment."""
+def race(environments: Mapping[str, dict[str, str]], case: str) -> list[Contender]:
+  """Runs a case to its end in each version's environment."""
   contenders = []
   with contextlib.ExitStack() as stack:
-    for environment in environments:
+    for name, environment in environments.items():
       command = [sys.executable, __file__, *sys.argv[1:], f"--as_worker={case}"]
       process = subprocess.Popen(
         command, bufsize=0, stdout=subprocess.PIPE, env=os.environ | environment
       )
       process.send_signal(signal.SIGSTOP)
       stack.callback(process.kill)
-      contenders.append(Contender(process))
+      contenders.append(Contender(name, process))
     while running := [c for c in contenders if c.peak is None]:
       for contender in running:
         contender.take_turn()
@@ -177,7 +183,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as caches:
       this_one = {"JAX_COMPILATION_CACHE_DIR": f"{caches}/this"}
       the_other = {"JAX_COMPILATION_CACHE_DIR": f"{caches}/other"}
-      environments = [the_other | {"PYTHONPATH": str(args.other.resolve())}, this_one]
+      the_other |= {"PYTHONPATH": str(args.other.resolve())}
+      environments = {"The other version": the_other, "This version": this_one}
       for _ in range(2 if case == "launch" else 1):  # The first fills the caches.
         other, this = race(environments, case)
     for (name, x), (_, y) in zip(
