@@ -67,7 +67,7 @@ def main() -> None:
   )
   parser.add_argument("data_dir", type=Path)
   parser.add_argument("--epsilon", type=float, nargs="+", default=[1.0, 3.0, 8.0])
-  parser.set_defaults(set="banking77", model=None, bands=1)
+  parser.set_defaults(set="banking77", model=None)
   config, test = classifiers.configured(args := parser.parse_args(), 8.0)
   config.data.eval_share = 0.1
   job = Job.prepare(read(config), 0)

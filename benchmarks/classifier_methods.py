@@ -93,7 +93,9 @@ class Cell:
     settings = {RATE: self.tuned_rate(split), "data.eval_share": 0.0}
     for seed in _SEEDS:
       if not ((export := self.folder / f"seed={seed}") / "results.json").exists():
-        classifiers.trained(*self.configured(settings | {"seed": seed}), export)
+        config, test = self.configured(settings | {"seed": seed})
+        with tempfile.TemporaryDirectory() as scratch:
+          classifiers.trained(config, test, Path(scratch, "run"), export)
 
   def accuracy(self) -> str:
     """The mean and the standard deviation over the seeds, once all have ended."""
@@ -125,7 +127,7 @@ def main() -> None:
   parser.add_argument("--epsilon", type=float, nargs="+", default=[1.0, 8.0])
   parser.add_argument("--only", nargs="*", choices=ROWS, default=list(ROWS))
   parser.add_argument("--export", type=Path, default=Path("runs/classifier-methods"))
-  parser.set_defaults(set="banking77", model=None, bands=1)
+  parser.set_defaults(set="banking77", model=None)
   args = parser.parse_args()
   with tempfile.TemporaryDirectory() as scratch:
     split = split_for_tuning(args, Path(scratch))

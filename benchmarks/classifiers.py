@@ -4,16 +4,16 @@
     python benchmarks/classifiers.py DATA_DIR banking77 --epsilon 1 3 8 --frozen
     python benchmarks/classifiers.py DATA_DIR sst2 --change lora.rank=0
 
-Each run's settings, report, scores and predictions go to a folder of --export. --frozen
-is the baseline: a private linear head from zero, on the same encoder's mean, with its
-rate tuned on held-out training records.
+Each run's settings, report, scores and predictions go to a folder of --export. A run
+that was stopped goes on from its checkpoint in --workdir. --frozen is the baseline: a
+private linear head from zero, on the same encoder's mean, with its rate tuned on
+held-out training records.
 """
 
 import argparse
 import functools
 import resource
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -58,29 +58,29 @@ def configured(args: argparse.Namespace, epsilon: float) -> tuple[Any, str]:
   for name, value in data.items():
     assign(config, f"data.{name}", value)
   config.privacy.epsilon = epsilon
-  config.privacy.bands = args.bands
   config.model.name = args.model or config.model.name
   return config, file(test)
 
 
-def trained(config: Any, test: str, export: Path) -> dict[str, Any]:
-  """One run, which is stored without its weights."""
-  with tempfile.TemporaryDirectory() as folder:
-    run, began = Path(folder), time.monotonic()
-    results = training.train(config, run)
+def trained(config: Any, test: str, run: Path, export: Path) -> dict[str, Any]:
+  """Trains in `run`, or goes on there. Stores the results, and removes `run`."""
+  resumed, began = run.exists(), time.monotonic()
+  results = training.train(config, run)
+  if not resumed:  # Or else these would be of the last part alone.
     results["minutes"] = round((time.monotonic() - began) / 60, 1)
     results["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    model = Classifier.load(run / "release")
-    scores = held_out.score(model, held_out.find(model.columns, None, test, ""))
-    export.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(run / "release" / "privacy.json", export / "privacy.json")
-    stored = files.read_json(run / "config.json")
+  model = Classifier.load(run / "release")
+  scores = held_out.score(model, held_out.find(model.columns, None, test, ""))
+  export.mkdir(parents=True, exist_ok=True)
+  shutil.copyfile(run / "release" / "privacy.json", export / "privacy.json")
+  stored = files.read_json(run / "config.json")
   for name in ("train", "labels"):
     stored["data"][name] = Path(stored["data"][name]).name
   files.write_json(export / "config.json", stored)
   answers = (model.labels[i] + "\n" for i in scores.logits.argmax(axis=1))
   files.write_whole(export / "predictions.txt", "".join(answers))
   files.write_json(export / "results.json", results | {"test": scores.figures()})
+  shutil.rmtree(run)
   return scores.figures()
 
 
@@ -150,10 +150,10 @@ def main() -> None:
   parser.add_argument("set", choices=SETS)
   parser.add_argument("--epsilon", type=float, nargs="+", default=[8.0])
   parser.add_argument("--model", help="by default the config's")
-  parser.add_argument("--bands", type=config_flag.literal, default=1, help="or auto")
   parser.add_argument("--change", nargs="+", default=[], metavar="FIELD=VALUE")
   parser.add_argument("--frozen", action="store_true")
   parser.add_argument("--export", type=Path, default=Path("runs/classifiers"))
+  parser.add_argument("--workdir", type=Path, default=Path("runs/unfinished"))
   args, parts = parser.parse_args(), None
   for epsilon in args.epsilon:
     config, test = configured(args, epsilon)
@@ -163,9 +163,8 @@ def main() -> None:
       job = Job.prepare(read(config), 0)
       found = frozen(job, parts := parts or frozen_features(job, test))
     else:
-      bands = [f"bands={args.bands}"] * (args.bands != 1)
-      name = ",".join([*args.change, *bands, f"epsilon={epsilon:g}"])
-      found = trained(config, test, args.export / args.set / name)
+      name = Path(args.set, ",".join([*args.change, f"epsilon={epsilon:g}"]))
+      found = trained(config, test, args.workdir / name, args.export / name)
     print(f"ε = {epsilon:g}: {found}", flush=True)
 
 

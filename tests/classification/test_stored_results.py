@@ -40,7 +40,7 @@ def test_the_guide_shows_the_scores_at_their_epsilon(stored):
 
 
 def test_the_page_on_bands_shows_its_run():
-  folder = RESULTS / "bands=auto,epsilon=8"
+  folder = RESULTS / "privacy.bands=auto,epsilon=8"
   plan = recheck(read_json(folder / "privacy.json"))
   assert plan.epsilon() <= 8 + 1e-3
   accuracy = read_json(folder / "results.json")["test"]["accuracy"]
