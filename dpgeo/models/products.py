@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from dpgeo import on_cpu
+from dpgeo.models.wide_product import wide_product
 
 
 def contract(subscripts: str, x: Array, y: Array, dtype: DTypeLike) -> Array:
@@ -16,7 +17,7 @@ def contract(subscripts: str, x: Array, y: Array, dtype: DTypeLike) -> Array:
   On a CPU the result of a bfloat16 product is float32; `on_cpu` says why.
   """
   if on_cpu.in_bfloat16(dtype):
-    return _wide_both_ways(subscripts, x, y)
+    return wide_product(subscripts, x, y)
   precision = "highest" if jnp.dtype(dtype) == jnp.float32 else None
   return jnp.einsum(subscripts, x.astype(dtype), y.astype(dtype), precision=precision)
 
@@ -47,28 +48,3 @@ _unrounded = jax.custom_jvp(_accumulated, nondiff_argnums=(0,))
 def _unrounded_jvp(subscripts: str, primals: tuple, tangents: tuple) -> tuple:
   _, change = jax.jvp(functools.partial(jnp.einsum, subscripts), primals, tangents)
   return _unrounded(subscripts, *primals), change.astype(jnp.float32)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _wide_both_ways(subscripts: str, x: Array, y: Array) -> Array:
-  return _forward(subscripts, x, y)[0]
-
-
-def _forward(subscripts: str, x: Array, y: Array) -> tuple[Array, tuple]:
-  operands = x.astype(jnp.bfloat16), y.astype(jnp.bfloat16)
-  types = jnp.zeros(0, x.dtype), jnp.zeros(0, y.dtype)
-  return _accumulated(subscripts, *operands), (operands, types)
-
-
-def _backward(subscripts: str, kept: tuple, back: Array) -> tuple[Array, Array]:
-  """Rounds the cotangent first, or both products would run in float32."""
-  (x, y), (like_x, like_y) = kept
-  inputs, result = subscripts.split("->")
-  (left, right), back = inputs.split(","), back.astype(jnp.bfloat16)
-  return (
-    _accumulated(f"{result},{right}->{left}", back, y).astype(like_x.dtype),
-    _accumulated(f"{left},{result}->{right}", x, back).astype(like_y.dtype),
-  )
-
-
-_wide_both_ways.defvjp(_forward, _backward)
