@@ -45,7 +45,7 @@ def mark(name: str, **facts: Any) -> None:
   print(json.dumps({"name": name, **facts}), flush=True)
 
 
-def take_a_step(case: str, data_dir: str) -> None:
+def take_a_step(case: str, data_dir: str, dtype: str) -> None:
   """`dpgeo train`, up to the end of its first step."""
   import jax
 
@@ -66,7 +66,7 @@ def take_a_step(case: str, data_dir: str) -> None:
 
   vars(loop)["make_step"] = make_step
   config, changes = _RUNS[case]
-  changes = changes | {"data.max_eval_records": 0}
+  changes = changes | {"data.max_eval_records": 0, "model.dtype": dtype}
   flags = [f"--config.{name}={value}" for name, value in changes.items()]
   with tempfile.TemporaryDirectory() as run:
     train.main(
@@ -74,7 +74,7 @@ def take_a_step(case: str, data_dir: str) -> None:
     )
 
 
-def score(release: str, data_dir: str, every: int) -> None:
+def score(release: str, data_dir: str, every: int, dtype: str) -> None:
   """Scores a release on each `every`-th test input, with all its references."""
   from dpgeo.data import benchmarks
   from dpgeo.evaluation.scoring import Scorer
@@ -83,7 +83,7 @@ def score(release: str, data_dir: str, every: int) -> None:
   (test,) = benchmarks.tests("e2e", data_dir).values()
   kept = set(list(dict.fromkeys(row[0] for row in test.rows))[::every])
   test = test.select([i for i, row in enumerate(test.rows) if row[0] in kept])
-  model = TextModel.load(release, "auto", None, ())
+  model = TextModel.load(release, dtype, None, ())
   mark("loaded")
   scores = Scorer(model, "e2e", 100, None, True, None, 16)._descriptions(test)
   mark("scored", **{name: found.value for name, found in scores.items()})
@@ -167,12 +167,13 @@ def main() -> None:
   parser.add_argument("--only", nargs="+", choices=CASES, default=list(_RUNS))
   parser.add_argument("--release", help="for scoring: a model trained on E2E")
   parser.add_argument("--every", type=int, default=1, help="score each n-th input")
+  parser.add_argument("--dtype", default="auto", help="the type that both compute in")
   parser.add_argument("--as_worker", help=argparse.SUPPRESS)
   args = parser.parse_args()
   if args.as_worker == "scoring":
-    return score(args.release, args.data_dir, args.every)
+    return score(args.release, args.data_dir, args.every, args.dtype)
   if args.as_worker:
-    return take_a_step(args.as_worker, args.data_dir)
+    return take_a_step(args.as_worker, args.data_dir, args.dtype)
   if not (args.other / "dpgeo").is_dir():
     parser.error(f"{args.other} has no dpgeo. Install it there with pip's --target.")
   if "scoring" in args.only and not args.release:
