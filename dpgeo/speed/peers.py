@@ -28,7 +28,8 @@ def compare(
       tokens = (800 if backend == "cpu" else 6400) // (4 if heavy else 1)
       start = min(sizes, key=lambda size: abs(size * workload.tokens - tokens))
       trial = functools.partial(_trial, route, workload, backend)
-      size, best, tried = climb(trial, sizes, start)
+      # One example alone needs no batched product, which can be several times faster.
+      size, best, tried = climb(trial, sizes, start, also=[1] if heavy else [])
     except measuring.Failed as error:
       yield {"route": route, "not measured": str(error)}
       continue
@@ -43,11 +44,15 @@ def compare(
 
 
 def climb(
-  trial: Callable[[int], dict[str, Any]], sizes: Sequence[int], start: int
+  trial: Callable[[int], dict[str, Any]],
+  sizes: Sequence[int],
+  start: int,
+  also: Sequence[int] = (),
 ) -> tuple[int, dict[str, Any], list[int]]:
   """A size that is faster than both its neighbours, its trial, and all that were tried.
 
-  A size that does not fit counts as slowest. Any other failure ends the search.
+  The search begins at the fastest of `start` and `also`. A size that does not fit
+  counts as slowest. Any other failure ends the search.
   """
   found: dict[int, dict[str, Any] | None] = {}
 
@@ -64,6 +69,7 @@ def climb(
   best = sizes.index(start)
   while seconds(best) == float("inf"):
     best -= 1
+  best = min([best, *map(sizes.index, also)], key=seconds)
   for direction in (1, -1):
     while 0 <= (i := best + direction) < len(sizes) and seconds(i) < seconds(best):
       best = i

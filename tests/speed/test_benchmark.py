@@ -36,6 +36,14 @@ def test_the_search_finds_the_best_size_that_fits(start):
   assert {2, 4, 8} <= set(tried)
 
 
+def test_the_search_does_not_miss_a_faster_size_beyond_a_slower_one():
+  def trial(size):
+    return {"seconds": {1: 4, 2: 15, 4: 14, 8: 17}[size]}
+
+  assert peers.climb(trial, SIZES, 4)[0] == 4
+  assert peers.climb(trial, SIZES, 4, also=[1])[:2] == (1, {"seconds": 4})
+
+
 def test_a_process_that_dies_or_lacks_a_peer_is_a_failure():
   with pytest.raises(measuring.Failed, match="killed"):
     measuring.isolated(os._exit, 1)
