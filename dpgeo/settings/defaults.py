@@ -16,8 +16,6 @@ from dpgeo.settings.schema import Settings
 
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 5, 10, 1000
 _LARGEST_BATCH = 2048
-# From so many records in a batch and in a run, more buckets pay on a CPU.
-_LARGE_BATCH, _LONG_RUN = 256, 10_000
 
 
 def resolve(settings: Settings, num_examples: int) -> Settings:
@@ -27,8 +25,7 @@ def resolve(settings: Settings, num_examples: int) -> Settings:
   steps = round(_EPOCHS * n / (privacy.lot_size or usual))
   steps = settings.train.steps or min(_MOST_STEPS, max(_FEWEST_STEPS, steps))
   batch = privacy.lot_size or max(usual, worthwhile(n, privacy.epsilon))
-  drawn = batch / privacy.scale_down
-  pays = on_cpu.is_backend() and drawn >= _LARGE_BATCH and drawn * steps >= _LONG_RUN
+  pays = more_buckets_pay(batch / privacy.scale_down, steps)
   rate = method.rate(steps, bool(settings.rank)) if method.rate else None
   return settings.replace(
     {
@@ -41,6 +38,13 @@ def resolve(settings: Settings, num_examples: int) -> Settings:
       "optimizer.learning_rate": settings.optimizer.learning_rate or rate,
     }
   )
+
+
+def more_buckets_pay(
+  drawn: float, steps: int, *, large_batch: int = 256, long_run: int = 10_000
+) -> bool:
+  """On a CPU they do, from so many records in a batch and in a run."""
+  return on_cpu.is_backend() and drawn >= large_batch and drawn * steps >= long_run
 
 
 def worthwhile(num_examples: int, epsilon: float) -> int:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from dpgeo import on_cpu
 from dpgeo.models.lora import adapter_sizes
 from dpgeo.optimizers.method import rate_by_steps
 from dpgeo.privacy.plan import PrivacyPlan, signal
@@ -15,8 +14,6 @@ MAX_LENGTH = 256
 # Large batches learn most at a given ε, but a run needs its steps too.
 _STEPS, _BATCH, _LARGEST_BATCH, _EPOCHS = 60, 1000, 4096, 3
 _MOST_STEPS = 1000
-# From so many records in a batch and in a run, more buckets pay on a CPU.
-_LARGE_BATCH, _LONG_RUN = 1000, 30_000
 _MOMENTUM = 0.6
 # A label teaches the body less than a text does, so it gets this share of a language
 # model's rate, and less where `signal` is weaker.
@@ -33,7 +30,7 @@ def resolve(settings: Settings, num_examples: int) -> Settings:
   settings = given.replace({"privacy.lot_size": batch, "train.steps": steps})
   settings = _unless_set(settings, b1=_MOMENTUM, momentum=_MOMENTUM)
   drawn = batch / given.privacy.scale_down
-  pays = on_cpu.is_backend() and drawn >= _LARGE_BATCH and drawn * steps >= _LONG_RUN
+  pays = defaults.more_buckets_pay(drawn, steps, large_batch=1000, long_run=30_000)
   return defaults.resolve(settings, n).replace(
     {
       "train.buckets": given.train.buckets or (MANY_BUCKETS if pays else FEW_BUCKETS),
