@@ -47,6 +47,6 @@ def test_every_ladder_rises_to_the_longest_record():
 def test_only_a_long_run_of_large_batches_on_a_cpu_gets_many(
   records, changes, expected, monkeypatch
 ):
-  monkeypatch.setattr(defaults.on_cpu, "is_backend", lambda: True)
+  monkeypatch.setattr("dpgeo.on_cpu.is_backend", lambda: True)
   settings = read(classify.get_config()).replace(changes)
   assert defaults.resolve(settings, records).train.buckets == expected
