@@ -34,6 +34,7 @@ def dp_muon(
   match_adam_rms: bool = False,
   hidden: Rule = None,
   adam_learning_rate: optax.ScalarOrSchedule | None = None,
+  adam_b1: float | None = None,
   weight_decay: float = 0.0,
 ) -> chains.Optimizer:
   """DP-Muon: M ← βM + g̃ and W ← W − η·Q(M) for hidden matrices; Adam for the rest.
@@ -50,6 +51,7 @@ def dp_muon(
       "Conv_*, Dense_0.kernel" or "!Conv_0.*"; or a function from the parameters to a
       pytree of booleans, in which a `Matrices` also gives a leaf's shape.
     adam_learning_rate: the rate of the other leaves; by default `learning_rate`.
+    adam_b1: their β₁; by default 0.9.
     weight_decay: decoupled, on every leaf.
   """
   matrices = Hidden(hidden)
@@ -64,7 +66,7 @@ def dp_muon(
       scale_to_adam_rms() if match_adam_rms else optax.identity(),
       chains.decay(optax.add_decayed_weights, weight_decay),
       chains.descend(learning_rate),
-      rest=chains.adam(learning_rate, adam_learning_rate, weight_decay),
+      rest=chains.muon_s_adam(learning_rate, adam_learning_rate, weight_decay, adam_b1),
     ),
   )
 
@@ -83,6 +85,7 @@ def dp_muon_bc(
   match_adam_rms: bool = False,
   hidden: Rule = None,
   adam_learning_rate: optax.ScalarOrSchedule | None = None,
+  adam_b1: float | None = None,
   weight_decay: float = 0.0,
   probes: int | None = None,
   correct_for: str = "buffer",
@@ -114,6 +117,6 @@ def dp_muon_bc(
       scale_to_adam_rms() if match_adam_rms else optax.identity(),
       chains.decay(optax.add_decayed_weights, weight_decay),
       chains.descend(learning_rate),
-      rest=chains.adam(learning_rate, adam_learning_rate, weight_decay),
+      rest=chains.muon_s_adam(learning_rate, adam_learning_rate, weight_decay, adam_b1),
     ),
   )

@@ -112,6 +112,7 @@ def prism_muon(
   bias_correction: bool = False,
   probes: int | None = None,
   adam_learning_rate: optax.ScalarOrSchedule | None = None,
+  adam_b1: float | None = None,
   weight_decay: float = 0.0,
 ) -> chains.Optimizer:
   """DP-Muon on PRISM's manifold: M ← βP(M) + g̃, and Z ← retract(Z − η·P(Q(M))).
@@ -147,6 +148,6 @@ def prism_muon(
       chains.decay(add_decayed_factors, weight_decay),
       chains.descend(learning_rate),
       retract(),
-      rest=chains.adam(learning_rate, adam_learning_rate, weight_decay),
+      rest=chains.muon_s_adam(learning_rate, adam_learning_rate, weight_decay, adam_b1),
     ),
   )

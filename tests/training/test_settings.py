@@ -59,7 +59,13 @@ def test_options_in_effect_reach_the_optimizer_without_a_word():
 @pytest.mark.parametrize("name", ["dp_sgd", "prism", "prism_muon"])
 @pytest.mark.parametrize(
   ("option", "value"),
-  [("b1", 7.0), ("floor", "bogus"), ("probes", 0), ("newton_schulz.polynomial", "x")],
+  [
+    ("b1", 7.0),
+    ("adam_b1", 1.0),
+    ("floor", "bogus"),
+    ("probes", 0),
+    ("newton_schulz.polynomial", "x"),
+  ],
 )
 def test_an_impossible_value_is_refused_under_any_optimizer(name, option, value):
   with pytest.raises(dpgeo.UsageError, match=f"{option.split('.')[-1]}={value!r}"):

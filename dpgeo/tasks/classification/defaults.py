@@ -28,7 +28,7 @@ def resolve(settings: Settings, num_examples: int) -> Settings:
   batch = given.privacy.lot_size or min(usual, _LARGEST_BATCH)
   steps = given.train.steps or min(max(_STEPS, _EPOCHS * n // batch), _MOST_STEPS)
   settings = given.replace({"privacy.lot_size": batch, "train.steps": steps})
-  settings = _unless_set(settings, b1=_MOMENTUM, momentum=_MOMENTUM)
+  settings = _unless_set(settings, b1=_MOMENTUM, momentum=_MOMENTUM, adam_b1=_MOMENTUM)
   drawn = batch / given.privacy.scale_down
   pays = defaults.more_buckets_pay(drawn, steps, large_batch=1000, long_run=30_000)
   return defaults.resolve(settings, n).replace(
