@@ -1,6 +1,7 @@
 """The guide's table follows from the predictions and reports in the repository."""
 
 import csv
+import itertools
 import lzma
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
+from dpgeo.optimizers import METHODS
 from dpgeo.privacy.composition import recheck
 from tests.training.runs import read_json
 
@@ -68,27 +70,55 @@ def test_the_guide_shows_sst2_after_three_epochs():
   assert f"{accuracy} on SST-2" in page("README.md")
 
 
-def test_the_table_of_optimizers_shows_the_cells_that_have_three_seeds():
-  def cell(row, epsilon):
-    runs = RESULTS.glob(f"banking77-methods/{row},epsilon={epsilon}/*/results.json")
-    found = [100 * scores_within(epsilon, path.parent)["accuracy"] for path in runs]
-    if len(found) < 3:
-      return ""
-    return f"{np.mean(found):.1f} ± {np.std(found, ddof=1):.1f}"
-
-  folders = (RESULTS / "banking77-methods").iterdir()
-  rows = {folder.name.rpartition(",")[0] for folder in folders}
-  cells = {row: [cell(row, 1), cell(row, 8)] for row in rows}
-  section = page("docs/choosing.md").split("## Classifiers")[1].split("\n## ")[0]
-  lines = [line.split("|")[1:-1] for line in section.splitlines() if line[:3] == "| `"]
-  shown = {row.strip("` "): [x.strip() for x in rest] for row, *rest in lines}
-  assert shown and shown == {row: both for row, both in cells.items() if any(both)}
+def accuracies(row, epsilon):
+  """Of a cell whose three seeds have all ended."""
+  runs = RESULTS.glob(f"banking77-methods/{row},epsilon={epsilon}/*/results.json")
+  found = [100 * scores_within(epsilon, path.parent)["accuracy"] for path in runs]
+  return found if len(found) == 3 else []
 
 
-def test_the_page_on_bands_shows_its_run():
-  folder = RESULTS / "banking77" / "privacy.bands=auto,epsilon=8"
+def cell(found):
+  return f"{np.mean(found):.1f} ± {np.std(found, ddof=1):.1f}" if found else ""
+
+
+def table_under(heading, name):
+  """The rows of the first table after a heading."""
+  blocks = page(name).split(f"# {heading}\n")[1].split("\n\n")
+  lines = next(block for block in blocks if block.startswith("|")).splitlines()
+  return [[x.strip("` ") for x in line.split("|")[1:-1]] for line in lines[2:]]
+
+
+def test_the_table_of_optimizers_shows_every_one():
+  assert table_under("Classifiers", "docs/choosing.md") == [
+    [name, cell(accuracies(name, 1)), cell(accuracies(name, 8))]
+    for name in sorted(METHODS)
+  ]
+
+
+def test_the_page_on_bands_shows_the_gain_of_every_stored_cell():
+  expected = []
+  for epsilon, name in itertools.product((1, 3, 8), sorted(METHODS)):
+    if found := accuracies(row := f"{name},bands", epsilon):
+      run = RESULTS / "banking77-methods" / f"{row},epsilon={epsilon}" / "seed=0"
+      bands = read_json(run / "privacy.json")["bands"]
+      gain = np.mean(found) - np.mean(accuracies(name, epsilon))
+      expected.append([str(epsilon), name, str(bands), cell(found), f"{gain:+.1f}"])
+  assert table_under("A whole classifier", "docs/bands.md") == expected
+
+
+@pytest.mark.parametrize(
+  "changes",
+  [
+    "privacy.bands=auto",
+    "optimizer.name=dp_sgd,privacy.bands=auto,optimizer.learning_rate=1.5",
+  ],
+)
+def test_the_page_on_bands_shows_its_runs_under_the_default_plan(changes):
+  folder = RESULTS / "banking77" / f"{changes},epsilon=8"
   bands = read_json(folder / "privacy.json")["bands"]
-  assert f"With {bands} bands" in page("docs/bands.md")
-  assert f"of {100 * scores_within(8, folder)['accuracy']:.1f}%" in page(
-    "docs/bands.md"
+  results, scores = read_json(folder / "results.json"), scores_within(8, folder)
+  row = (
+    f"| `{results['optimizer']}` | {bands} | {results['learning_rate']:g} "
+    f"| {100 * scores['accuracy']:.1f} |"
   )
+  assert row in page("docs/bands.md")
