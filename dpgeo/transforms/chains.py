@@ -13,7 +13,6 @@ from dpgeo.trees import Tree, widen
 Link: TypeAlias = optax.GradientTransformation
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 _State = TypeVar("_State")
-_B1 = 0.9
 
 
 class Chain(optax.GradientTransformationExtraArgs):
@@ -58,7 +57,7 @@ def adam(
   shared_rate: optax.ScalarOrSchedule,
   own_rate: optax.ScalarOrSchedule | None,
   weight_decay: float,
-  b1: float = _B1,
+  b1: float,
   b2: float = 0.999,
 ) -> Link:
   """AdamW, for the leaves that a method leaves over."""
@@ -76,7 +75,7 @@ def muon_s_adam(
   b1: float | None,
 ) -> Link:
   """`adam` beside a Muon, whose momentum it does not share."""
-  b1 = _B1 if b1 is None else b1
+  b1 = 0.9 if b1 is None else b1
   checks.hyperparameter("adam_b1", b1, 1)
   return adam(shared_rate, own_rate, weight_decay, b1)
 

@@ -78,7 +78,7 @@ def accuracies(row, epsilon):
 
 
 def cell(found):
-  return f"{np.mean(found):.1f} ± {np.std(found, ddof=1):.1f}" if found else ""
+  return f"{np.mean(found):.1f} ± {np.std(found, ddof=1):.1f}"
 
 
 def table_under(heading, name):
