@@ -3,6 +3,8 @@
 import gc
 import json
 import os
+import random
+import secrets
 from pathlib import Path
 
 import hypothesis
@@ -42,6 +44,16 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
   if (turn := config.getoption("rotate")) is not None:
     items[:] = items[turn % 8 :: 8]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+  """A test draws the same secrets each time, so that no rare noise can fail it."""
+  stream = random.Random(item.nodeid)
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(secrets, "token_bytes", stream.randbytes)
+    patch.setattr(secrets, "randbits", stream.getrandbits)
+    return (yield)
 
 
 @pytest.fixture

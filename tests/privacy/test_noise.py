@@ -105,6 +105,11 @@ def test_every_word_of_a_secret_key_matters_and_its_streams_differ():
   assert len(np.unique([dpgeo.secret_key(), dpgeo.secret_key()])) == 16
 
 
+def test_a_secret_key_is_the_operating_system_s_bytes(monkeypatch):
+  monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(count)))
+  assert np.asarray(dpgeo.secret_key()).tobytes() == bytes(range(32))
+
+
 @pytest.mark.parametrize(
   ("make", "generator"),
   [

@@ -112,12 +112,16 @@ def test_a_task_is_tuned_and_tabled_and_an_edit_is_never_mixed_in(capsys):
     "optimizer.learning_rate": 2,
   }
   sweep = ["sweep", "--config=quickstart", "--workdir=s", *flags(**own), "--trials=2"]
-  sweep.append("--grid=task_options.times=-1")
+  sweep.append("--grid=task_options.times=-3")
   assert cli.main(sweep) == 0
   assert cli.main(["table", "--workdir=s"]) == 0
   table = capsys.readouterr().out
   assert "| Validation loss | Validation w |" in table
-  assert re.search(r"\| -1 \| 2 weights \|.*\| -0\.\d+ \|", table)
+  trials = map(read_json, Path("s").rglob("results.json"))
+  best = min(trials, key=lambda results: results["eval_loss"])
+  assert best["eval_loss_before"] == 2 * 3**2
+  shown = re.search(r"\| -3 \| 2 weights \|.*\| (\S+) \|$", table, re.MULTILINE)
+  assert float(shown[1]) == pytest.approx(best["eval_w"], abs=0.005)
 
   Path("helper.py").write_text("TARGET = 2.0\n")
   forget()
