@@ -86,7 +86,7 @@ def main() -> None:
   parser.add_argument("--only", nargs="+", choices=WAYS, default=list(WAYS))
   args, sweep = parser.parse_args(), muon_e2e.sweep("bands")
   rows = cell_configs(muon_e2e.get_config("bands"), sweep)
-  row = rows[f"method={args.optimizer},bands=16"].replace({SCALE: sweep.scale_down})
+  row = rows[f"method={args.optimizer}-bands"].replace({SCALE: sweep.scale_down})
   for way in args.only:
     for rate in args.rate:
       nll = trial(row.replace({RATE: rate}), WAYS[way], args.data_dir)

@@ -1,5 +1,7 @@
 """Both papers' methods on all of E2E, at a size that two CPU cores can run."""
 
+import dataclasses
+
 from ml_collections import ConfigDict
 
 from dpgeo.configs import e2e
@@ -18,15 +20,7 @@ _METHODS = {
   "PRISM": (16, "prism", 1e-2, _B1),
   "prism_muon": (16, "prism_muon", 0.1, {}),
 }
-
-# Where the long runs' searches start, without bands and with them.
-_LONG_RATES = {
-  "DP-SGD": (4.0, 6.0),
-  "DP-Adam": (0.0025, 0.005),
-  "DP-Muon": (0.0035, 0.007),
-  "PRISM": (0.0043, 0.0086),
-  "prism_muon": (0.041, 0.082),
-}
+_WITH_BANDS = ("DP-SGD", "DP-Adam", "DP-Muon", "PRISM", "prism_muon")
 
 
 def config() -> ConfigDict:
@@ -80,29 +74,23 @@ def long_sweep() -> Sweep:
   )
 
 
-def bands_config() -> ConfigDict:
-  """The long run, for a GPU, where compiling more lengths costs more than it saves."""
-  config = long_config()
-  config.train.buckets = 1
-  config.train.eval_every = config.train.checkpoint_every = 0
-  return config
-
-
 def bands_sweep() -> Sweep:
-  """Five methods with independent and with correlated noise, tuned alike."""
-  rows = []
-  for method, first in _LONG_RATES.items():
-    own = _settings(method)
-    for bands, rate in zip((1, 16 if own["lora.rank"] else 8), first, strict=True):
-      changes = {"optimizer.learning_rate": rate, "privacy.bands": bands}
-      rows.append(Row({"Method": method, "Bands": str(bands)}, own | changes))
-  return Sweep(
-    title="distilgpt2 on all of E2E for 1.5 epochs, with and without bands",
-    rows=rows,
-    trials=3,
-    extra_trials=3,
-    scale_down=8,
+  """Five of `sweep`'s rows again, with correlated noise and the same tuning."""
+  return dataclasses.replace(
+    sweep(),
+    title="distilgpt2 on all of E2E, for half an epoch with correlated noise",
+    rows=[Row({"Method": f"{name} bands"}, _banded(name)) for name in _WITH_BANDS],
+    notes=[],
   )
+
+
+def _banded(method: str) -> dict[str, object]:
+  """Adapters get the bands that "auto" picks. Those of all weights take 2.3 GB."""
+  rank, name, rate, _ = _METHODS[method]
+  # More noise in each step makes it about half as long, unless the optimizer is SGD.
+  rate *= 1 if name == "dp_sgd" else 2
+  own = {"privacy.bands": 16 if rank else 8, "optimizer.learning_rate": rate}
+  return _settings(method) | own
 
 
 def _settings(method: str) -> dict[str, object]:

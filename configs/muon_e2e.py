@@ -19,12 +19,10 @@ _PUBLISHED = {
 
 def get_config(size: str = "paper") -> ConfigDict:
   _sizes.check(size, "distil", "best", "bands", "cpu")
-  if size == "distil":
+  if size in ("distil", "bands"):
     return _distil.config()
   if size == "best":
     return _distil.long_config()
-  if size == "bands":
-    return _distil.bands_config()
   return _muon.sized(e2e.get_config(), size)
 
 

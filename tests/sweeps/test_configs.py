@@ -63,13 +63,12 @@ def test_the_best_e2e_run_is_the_short_one_made_longer():
 
 
 def test_the_rows_with_bands_differ_from_their_twins_only_in_the_first_rate():
-  (best,) = cells("muon_e2e", "best").values()
-  rows = list(cells("muon_e2e", "bands").values())
-  assert len(rows) == 10
-  for plain, banded in zip(rows[::2], rows[1::2], strict=True):
+  twins, rows = cells("muon_e2e", "distil"), cells("muon_e2e", "bands")
+  assert len(rows) == 5
+  for name, banded in rows.items():
+    plain = twins[name.removesuffix("-bands")]
     Recipe.of(banded, make_plan(bands=banded.privacy.bands))
     assert banded.privacy.bands > 1
-    assert (plain.privacy, plain.train.steps) == (best.privacy, best.train.steps)
     rate = {"optimizer.learning_rate": plain.optimizer.learning_rate}
     assert banded.replace(rate | {"privacy.bands": 1}) == plain
 
