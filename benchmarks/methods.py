@@ -30,7 +30,7 @@ from dpgeo.data.examples import Examples
 from dpgeo.data.templates import Template
 from dpgeo.evaluation.nll import held_out_nll
 from dpgeo.privacy.sampler import whole_lots
-from dpgeo.settings.config import read
+from dpgeo.settings.config import assign, read
 from dpgeo.sweeps import tuning
 from dpgeo.tasks.language import build
 from dpgeo.tasks.language.job import Job
@@ -126,7 +126,8 @@ class Runs:
 
 def overridden(config: ConfigDict, settings: dict) -> ConfigDict:
   config = copy.deepcopy(config)
-  config.update_from_flattened_dict(settings)
+  for name, value in settings.items():
+    assign(config, name, value)
   return config
 
 

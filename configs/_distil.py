@@ -86,11 +86,8 @@ def bands_sweep() -> Sweep:
 
 def _banded(method: str) -> dict[str, object]:
   """Adapters get the bands that "auto" picks. Those of all weights take 2.3 GB."""
-  rank, name, rate, _ = _METHODS[method]
-  # More noise in each step makes it about half as long, unless the optimizer is SGD.
-  rate *= 1 if name == "dp_sgd" else 2
-  own = {"privacy.bands": 16 if rank else 8, "optimizer.learning_rate": rate}
-  return _settings(method) | own
+  own = _settings(method)
+  return own | {"privacy.bands": 16 if own["lora.rank"] else 8}
 
 
 def _settings(method: str) -> dict[str, object]:

@@ -80,6 +80,29 @@ def coordinates(at: Frame, grads: Pair) -> Pair:
   return Pair(x, reject(y, at.q_b))
 
 
+def bases(factors: Pair) -> Pair:
+  """Q_A and Q_B, shrunk so that neither has a norm above one, however they round."""
+
+  def shrunk(q: Float[Array, "rows r"]) -> Float[Array, "rows r"]:
+    squared_norm = jnp.linalg.norm(dot(q.T, q), jnp.inf)  # At least the spectral one.
+    return q / jnp.sqrt(jnp.maximum(squared_norm, 1))
+
+  at = frame(factors)
+  return Pair(shrunk(at.q_a), shrunk(at.q_b))
+
+
+def carried(old: Pair, new: Pair, tangent: Pair) -> Pair:
+  """`coordinates` in the `bases` `new`, of the matrix that has (X, Y) in `old`.
+
+  The map is linear. It lengthens nothing as long as no basis has a norm above one, even
+  if none is orthonormal. Leading axes broadcast.
+  """
+  x, y = tangent.a, reject(tangent.b, old.b)
+  new_x = dot(x, dot(old.b.mT, new.b)) + dot(old.a, dot(y.mT, new.b))
+  new_y = dot(y, dot(old.a.mT, new.a)) + dot(old.b, dot(x.mT, new.a))
+  return Pair(new_x, reject(new_y, new.b))
+
+
 def locate(factors: Pair) -> Point:
   """The SVD of ABᵀ, with the balanced factors nearest to (A, B)."""
   at = frame(factors)
@@ -138,7 +161,7 @@ def _aligned(u: Array, s: Array, v: Array, target: Pair) -> Point:
 
 def reject(x: Array, basis: Array) -> Array:
   """(I − QQᵀ)X."""
-  return x - dot(basis, dot(basis.T, x))
+  return x - dot(basis, dot(basis.mT, x))
 
 
 def _floored(s: Array) -> Array:

@@ -7,6 +7,11 @@ With the strategy c, step t releases y_t = x_t + n_t, where
 What is kept as n is y − x, which includes the noise's rounding to its grid. So y_t
 follows from the earlier releases and from (Sx)_t + z_t, which is the mechanism that the
 accountant sees.
+
+Where the coordinates move, a linear map T_t first carries each old n to the new ones.
+It follows from the parameters, and so from the earlier releases. A record's x then
+enters j steps later as c_j·T_{t+j}…T_{t+1}·x, so the same ε holds if no T has a norm
+above one.
 """
 
 from collections.abc import Callable
@@ -14,9 +19,29 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float, Int
 
+from dpgeo.privacy import devices
+from dpgeo.privacy.rule import Coordinates
 from dpgeo.trees import Tree, wide_dtype
+
+
+class Carrier(NamedTuple):
+  """How past noise follows coordinates that move with the parameters.
+
+  Attributes:
+    frame: from the parameters, all that `carry` needs to know of their coordinates.
+    carry: `(old frame, new frame, past noise)`. ε rests on its being linear in each row
+      of the noise, with a norm of at most one.
+  """
+
+  frame: Callable[[Tree], Tree]
+  carry: Callable[[Tree, Tree, Tree], Tree]
+
+
+# A user's coordinates have none, since nothing could check its norm.
+CARRIERS: dict[Coordinates | None, Carrier] = {}
 
 
 class BandedState(NamedTuple):
@@ -25,24 +50,42 @@ class BandedState(NamedTuple):
   Attributes:
     ledger: its state under any plan.
     past_noise: like the parameters, with a leading axis. Step t's is in row t mod k−1.
+    frame: that of the coordinates which `past_noise` is in, if they have a `Carrier`.
   """
 
   ledger: Any
   strategy: Float[Array, " bands"]
   past_noise: Tree
+  frame: Tree = None
 
   def __repr__(self) -> str:
     return f"BandedState({self.ledger!r}, past_noise=<hidden>)"
 
 
-def begin(ledger: Any, strategy: tuple[float, ...], params: Tree) -> BandedState:
+def begin(
+  ledger: Any, strategy: tuple[float, ...], params: Tree, carrier: Carrier | None
+) -> BandedState:
   """The state before the first step."""
 
   def zeros(x: Array) -> Array:
     one = jnp.zeros_like(x, wide_dtype(x))  # It is sharded as `x` is.
     return jnp.broadcast_to(one, (len(strategy) - 1, *one.shape))
 
-  return BandedState(ledger, jnp.float32(strategy), jax.tree.map(zeros, params))
+  past = jax.tree.map(zeros, params)
+  frame = jax.eval_shape(carrier.frame, params) if carrier else None
+  return BandedState(ledger, jnp.float32(strategy), past, optax.tree.zeros_like(frame))
+
+
+def moved(
+  state: BandedState, carrier: Carrier, params: Tree, axis_name: devices.AxisName
+) -> BandedState:
+  """`state`, with its past noise in the coordinates at `params`."""
+  # If devices carried it differently, their releases' difference would show the noise.
+  frame = jax.tree.map(
+    lambda x: devices.from_first_device(x, axis_name), carrier.frame(params)
+  )
+  past = carrier.carry(state.frame, frame, state.past_noise)
+  return state._replace(past_noise=past, frame=frame)
 
 
 def correlated(

@@ -34,7 +34,8 @@ def privatize(
     clipping: "global", "per_matrix" or a `PerMatrix`; or "automatic", which scales each
       example by C/(‖g‖ + 0.01), so that C only multiplies the result.
     coordinates: given the parameters, returns a function that maps one example's
-      gradient to the coordinates in which it is clipped and noised.
+      gradient to the coordinates in which it is clipped and noised. Under a plan with
+      bands, the past noise follows `tangent_coordinates` as they move.
   """
   return optax.chain(
     clip_and_sum(
@@ -44,5 +45,7 @@ def privatize(
       axis_name=axis_name,
       plan=plan,
     ),
-    add_noise(plan, clip_norm=clip_norm, key=key, axis_name=axis_name),
+    add_noise(
+      plan, clip_norm=clip_norm, key=key, axis_name=axis_name, coordinates=coordinates
+    ),
   )

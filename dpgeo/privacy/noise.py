@@ -17,6 +17,7 @@ from dpgeo.privacy import bands, devices, gaussian, levels, randomness
 from dpgeo.privacy.bands import BandedState
 from dpgeo.privacy.clipping import ClippedSum, check_clip_norm
 from dpgeo.privacy.plan import PrivacyPlan, check_plan, pack
+from dpgeo.privacy.rule import Coordinates
 from dpgeo.trees import Tree
 
 # Names in a traced program for what enters and leaves the noise. They compute nothing.
@@ -44,6 +45,7 @@ def add_noise(
   clip_norm: float,
   key: Array | None = None,
   axis_name: devices.AxisName = None,
+  coordinates: Coordinates | None = None,
 ) -> optax.GradientTransformationExtraArgs:
   """Releases a `ClippedSum`: g̃ = (sum + σC·z)/b with z ~ N(0, I).
 
@@ -62,6 +64,7 @@ def add_noise(
       "turn the noise off as well with epsilon=inf."
     )
   bits = pack(plan)
+  carrier = bands.CARRIERS.get(coordinates)
 
   def init(params: Tree) -> NoiseState | BandedState:
     ledger = NoiseState(
@@ -73,12 +76,13 @@ def add_noise(
       clip_norm=jnp.float32(bound),
       mismatched=jnp.array(False),
     )
-    return bands.begin(ledger, plan.strategy, params) if plan.strategy else ledger
+    if not plan.strategy:
+      return ledger
+    return bands.begin(ledger, plan.strategy, params, carrier)
 
   def update(
     updates: ClippedSum, state: NoiseState | BandedState, params: Tree = None, **_: Any
   ) -> tuple[Tree, NoiseState | BandedState]:
-    del params
     _check_input(updates, bound)
     updates, state = checkpoint_name((updates, state), ENTRANCE)
     ledger = state.ledger if isinstance(state, BandedState) else state
@@ -95,8 +99,10 @@ def add_noise(
 
     total = jax.tree.map(lambda x: jnp.where(allowed, x, 0), updates.total)
     if isinstance(state, BandedState):
+      if carrier:
+        state = bands.moved(state, carrier, params, axis_name)
       noised, past = bands.correlated(add, total, stddev, state, ledger.count)
-      after = BandedState(after, state.strategy, past)
+      after = state._replace(ledger=after, past_noise=past)
     else:
       noised = add(total, stddev)
     released = jax.tree.map(lambda x: x / plan.lot_size, noised)

@@ -19,7 +19,7 @@ from dpgeo import checks
 from dpgeo.geometry import fixed_rank
 from dpgeo.geometry.fixed_rank import Pair
 from dpgeo.geometry.linalg import dot, map_eigenvalues
-from dpgeo.privacy import levels
+from dpgeo.privacy import bands, levels
 from dpgeo.transforms.adapters import (
   get_pairs,
   map_adapters,
@@ -45,6 +45,18 @@ def tangent_coordinates(params: Tree) -> Callable[[Tree], Tree]:
   return lambda grads: set_pairs(
     grads, everywhere(fixed_rank.coordinates, frames, get_pairs(grads))
   )
+
+
+def _bases(params: Tree) -> list[Pair]:
+  return map_adapters(fixed_rank.bases, get_pairs(required(params)), spread=False)
+
+
+def _carried(old: list[Pair], new: list[Pair], noise: Tree) -> Tree:
+  """Each row of the past noise, projected on the new tangent spaces."""
+  return set_pairs(noise, list(map(fixed_rank.carried, old, new, get_pairs(noise))))
+
+
+bands.CARRIERS[tangent_coordinates] = bands.Carrier(_bases, _carried)
 
 
 def lift_to_factors() -> optax.GradientTransformation:

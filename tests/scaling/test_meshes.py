@@ -49,8 +49,9 @@ def test_noisy_steps_equal_those_of_one_device(name, shape):
   assert_close(change(name, shape), change(name, (1, 1, 1)), 2e-4)
 
 
-def test_banded_steps_equal_those_of_one_device():
-  assert_close(change("dp_sgd", MIXED, 3), change("dp_sgd", (1, 1, 1), 3), 2e-4)
+@pytest.mark.parametrize("name", ["dp_sgd", "prism"])
+def test_banded_steps_equal_those_of_one_device(name):
+  assert_close(change(name, MIXED, 3), change(name, (1, 1, 1), 3), 2e-4)
 
 
 @pytest.mark.parametrize("adapters", [False, True])

@@ -62,15 +62,14 @@ def test_the_best_e2e_run_is_the_short_one_made_longer():
   assert best.test == short.test
 
 
-def test_the_rows_with_bands_differ_from_their_twins_only_in_the_first_rate():
+def test_the_rows_with_bands_differ_from_their_twins_in_nothing_else():
   twins, rows = cells("muon_e2e", "distil"), cells("muon_e2e", "bands")
   assert len(rows) == 5
   for name, banded in rows.items():
     plain = twins[name.removesuffix("-bands")]
     Recipe.of(banded, make_plan(bands=banded.privacy.bands))
     assert banded.privacy.bands > 1
-    rate = {"optimizer.learning_rate": plain.optimizer.learning_rate}
-    assert banded.replace(rate | {"privacy.bands": 1}) == plain
+    assert banded.replace({"privacy.bands": 1}) == plain
 
 
 def test_the_papers_set_ups():
