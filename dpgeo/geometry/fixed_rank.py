@@ -85,7 +85,8 @@ def bases(factors: Pair) -> Pair:
 
   def shrunk(q: Float[Array, "rows r"]) -> Float[Array, "rows r"]:
     squared_norm = jnp.linalg.norm(dot(q.T, q), jnp.inf)  # At least the spectral one.
-    return q / jnp.sqrt(jnp.maximum(squared_norm, 1))
+    q /= jnp.sqrt(jnp.maximum(squared_norm, 1))
+    return jnp.where(jnp.isfinite(squared_norm), q, 0)
 
   at = frame(factors)
   return Pair(shrunk(at.q_a), shrunk(at.q_b))

@@ -41,7 +41,12 @@ class Carrier(NamedTuple):
 
 
 # A user's coordinates have none, since nothing could check its norm.
-CARRIERS: dict[Coordinates | None, Carrier] = {}
+CARRIERS: dict[Coordinates, Carrier] = {}
+
+
+def carrier_of(coordinates: Coordinates | None) -> Carrier | None:
+  """Found by identity, since a user's coordinates need not be hashable."""
+  return next((own for of, own in CARRIERS.items() if of is coordinates), None)
 
 
 class BandedState(NamedTuple):

@@ -64,7 +64,7 @@ def add_noise(
       "turn the noise off as well with epsilon=inf."
     )
   bits = pack(plan)
-  carrier = bands.CARRIERS.get(coordinates)
+  carrier = bands.carrier_of(coordinates)
 
   def init(params: Tree) -> NoiseState | BandedState:
     ledger = NoiseState(

@@ -47,7 +47,8 @@ class PrivacyPlan:
       Under "none" the plan claims no privacy, whatever its noise.
     bands: k. Above 1, later steps partly cancel each step's noise (DP-BandMF). Each
       example then belongs to one of k groups, and can join only every k-th batch, with
-      probability kb/N. The optimizer's state grows by k − 1 copies of the parameters.
+      probability kb/N. The optimizer's state grows by k − 1 copies of the parameters,
+      and under PRISM by one more of the adapters.
     strategy: with bands, the first column of the matrix S by which the noise is S⁻¹Z.
       Its norm is at most one. Unless it is given, it is fitted to running sums.
   """

@@ -1,11 +1,14 @@
 """Banded noise in PRISM's coordinates, which move between steps."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 
 import dpgeo
 from dpgeo.geometry import fixed_rank
@@ -102,22 +105,32 @@ def test_a_change_of_gauge_leaves_the_covariance_in_z_as_planned():
   np.testing.assert_allclose(found, np.linalg.inv(s.T @ s), atol=0.02)
 
 
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("error", [0, 0.01, 1, 1e6])
-def test_no_error_in_the_frames_lengthens_the_noise(error, seed, monkeypatch):
+@pytest.mark.parametrize("error", [0, 0.01, 1, 1e6, 1e30, np.nan])
+def test_no_error_in_the_frames_lengthens_the_noise(error, monkeypatch):
   def inexact(factor):
-    q = basis(factor) + error * normal(seed, *factor.shape)
-    return jnp.float32(q), None
+    return jnp.linalg.qr(factor)[0] + error * jnp.sin(99 * factor), None
+
+  def model(first, *others):
+    stacked = jax.tree.map(lambda *xs: np.stack(xs), *map(as_params, others))
+    return {"one": as_params(first), "stacked": stacked, "bias": normal(0, 3)}
 
   monkeypatch.setattr(fixed_rank, "cholesky_qr", inexact)
-  old, new = (fixed_rank.bases(pair) for pair in MOVING[seed : seed + 2])
+  frame, carry = bands.CARRIERS[dpgeo.tangent_coordinates]
+  old, new = model(*MOVING[:3]), model(*MOVING[3:])
+  leaves, unravel = ravel_pytree(old)
+  rows = carry(frame(old), frame(new), jax.vmap(unravel)(jnp.eye(len(leaves))))
+  matrix = jax.vmap(lambda row: ravel_pytree(row)[0])(rows)
+  assert np.linalg.norm(np.float64(matrix), 2) == pytest.approx(1, abs=1e-6)
 
-  def carry(v):
-    tangent = Pair(v[: M * R].reshape(M, R), v[M * R :].reshape(N, R))
-    return jnp.concatenate([x.ravel() for x in fixed_rank.carried(old, new, tangent)])
 
-  norm = np.linalg.norm(np.float64(jax.vmap(carry)(jnp.eye(SIZE))), 2)
-  assert (0.999 if error == 0 else 0) < norm < 1 + 1e-6
+def test_unhashable_coordinates_of_a_user_are_not_followed():
+  @dataclasses.dataclass
+  class Same:
+    def __call__(self, params):
+      return lambda grads: grads
+
+  state = dpgeo.add_noise(PLAN, clip_norm=1.0, coordinates=Same()).init(jnp.ones(3))
+  assert state.frame is None
 
 
 def test_devices_whose_parameters_differ_still_release_the_same():
