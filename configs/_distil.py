@@ -22,6 +22,9 @@ _METHODS = {
 }
 _WITH_BANDS = ("DP-SGD", "DP-Adam", "DP-Muon", "PRISM", "prism_muon")
 
+# prism_muon's tuned rate, 0.058, scaled by √(84 / 168) for the long run.
+_LONG_RATE = 0.041
+
 
 def config() -> ConfigDict:
   """Li et al.'s recipe on distilgpt2, for 0.51 of an epoch."""
@@ -53,12 +56,13 @@ def sweep() -> Sweep:
 
 
 def long_config() -> ConfigDict:
-  """The best of those methods, for three times as many records: 1.5 epochs."""
+  """The best of those methods, for 1.5 epochs and with correlated noise."""
   longer = config()
   longer.lora.rank = 16
   longer.optimizer.name = "prism_muon"
-  # The short run's tuned rate, 0.058, scaled by √(84 / 168) for the longer run.
-  longer.optimizer.learning_rate = 0.041
+  longer.privacy.bands = 16
+  # `_LONG_RATE`, raised as `defaults.for_bands` raises a default one.
+  longer.optimizer.learning_rate = 0.093
   longer.privacy.batch_size = 384
   longer.train.steps = 168
   longer.train.eval_every = 28
@@ -67,10 +71,14 @@ def long_config() -> ConfigDict:
 
 
 def long_sweep() -> Sweep:
-  """That one run, with no search for its rate."""
+  """That run without bands and with them, with no search for a rate."""
+  plain = {"privacy.bands": 1, "optimizer.learning_rate": _LONG_RATE}
   return Sweep(
     title="distilgpt2 on all of E2E, for 1.5 epochs",
-    rows=[Row({"Method": "prism_muon long"}, {})],
+    rows=[
+      Row({"Method": "prism_muon long"}, plain),
+      Row({"Method": "prism_muon long bands"}, {}),
+    ],
   )
 
 

@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 import dpgeo
+from dpgeo.configs import muon_e2e
 from dpgeo.data.buckets import Bucket
 from dpgeo.data.tokens import Tokens
 from dpgeo.privacy.sampler import padded_rows
+from dpgeo.settings import defaults
+from dpgeo.settings.config import read
 from dpgeo.settings.recipe import Recipe
 from dpgeo.sweeps.manifest import cell_configs
 from dpgeo.tasks.language import build
@@ -55,11 +58,16 @@ def test_each_size_is_valid_and_the_smaller_ones_need_no_gemma(table):
 
 def test_the_best_e2e_run_is_the_short_one_made_longer():
   short = cells("muon_e2e", "distil")["method=prism_muon"]
-  (best,) = cells("muon_e2e", "best").values()
+  best, banded = cells("muon_e2e", "best").values()
   Recipe.of(best, make_plan())
   assert (best.model, best.data, best.lora) == (short.model, short.data, short.lora)
   assert (best.privacy.epsilon, best.privacy.delta) == (8, 8e-6)
   assert best.test == short.test
+  assert read(muon_e2e.get_config("best")) == banded
+
+  resolved, plan = defaults.planned(banded, 42_061, lambda: 1)
+  rate = defaults.for_bands(best.optimizer.learning_rate, plan, resolved)
+  assert banded == best.replace({"privacy.bands": 16, "optimizer.learning_rate": rate})
 
 
 def test_the_rows_with_bands_differ_from_their_twins_in_nothing_else():

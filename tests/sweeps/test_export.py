@@ -132,7 +132,7 @@ def test_the_kept_results_follow_from_their_outputs(data_dir):
 
 def test_the_kept_runs_and_trials_are_those_of_the_named_sizes():
   rows = {}
-  for size in ("distil", "best"):
+  for size in ("distil", "best", "bands"):
     rows |= cell_configs(muon_e2e.get_config(size), muon_e2e.sweep(size))
   paths = sorted(set(KEPT.rglob("config.json")) - {KEPT / "best" / "config.json"})
   assert paths
@@ -166,7 +166,7 @@ def test_the_docs_show_the_kept_trials():
   shown = {}
   for line in table.splitlines()[2:]:
     method, _, *figures = line.strip("| ").split(" | ")
-    shown[method.strip("`").lower()] = figures
+    shown[method.replace("`", "").replace(" ", "-").lower()] = figures
   kept = {}
   for folder in KEPT.glob("*/trials"):
     trials = map(read_json, folder.glob("*/results.json"))
