@@ -1,6 +1,7 @@
 """Banded noise, seen from outside: from an optimizer's updates and the batches."""
 
 import dataclasses
+import functools
 
 import dp_accounting
 import jax
@@ -230,12 +231,22 @@ def test_a_state_under_other_bands_sees_no_data(stored, built):
     dpgeo.spent(state)
 
 
-def test_an_nnx_optimizer_equals_the_plain_loop():
+@pytest.mark.parametrize(
+  ("factory", "layer"),
+  [
+    (dpgeo.dp_sgd, functools.partial(nnx.Linear, 4, 3)),
+    (
+      dpgeo.prism,
+      functools.partial(nnx.LoRA, 4, 2, 3, b_initializer=nnx.initializers.normal(1)),
+    ),
+  ],
+)
+def test_an_nnx_optimizer_equals_the_plain_loop(factory, layer):
   def loss(model, x):
     return jnp.sum(model(x) ** 2)
 
-  tx, x = dpgeo.dp_sgd(0.1, PLAN, clip_norm=1.0, key=SECRET_KEY), normal(0, 5, 4)
-  plain, model = (nnx.Linear(4, 3, rngs=nnx.Rngs(0)) for _ in range(2))
+  tx, x = factory(0.1, PLAN, clip_norm=1.0, key=SECRET_KEY), normal(0, 5, 4)
+  plain, model = (layer(rngs=nnx.Rngs(0)) for _ in range(2))
   state, optimizer = tx.init(plain), nnx.Optimizer(model, tx, wrt=nnx.Param)
   for _ in range(3):
     optimizer.update(model, dpgeo.clipped_sum(loss)(model, optimizer, x))

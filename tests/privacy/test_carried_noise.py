@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.flatten_util import ravel_pytree
 
 import dpgeo
 from dpgeo.geometry import fixed_rank
 from dpgeo.geometry.fixed_rank import Pair
 from dpgeo.privacy import bands
-from tests.helpers import KEY, SECRET_KEY, assert_close, make_plan, normal
+from tests.helpers import KEY, SECRET_KEY, make_plan, normal
 from tests.privacy.test_strategies import lower
 
 M, N, R, STEPS, BANDS, COPIES = 4, 3, 2, 6, 3, 60_000
@@ -148,21 +147,3 @@ def test_devices_whose_parameters_differ_still_release_the_same():
     row, state = update(jax.tree.map(lambda x: x[:, None], params), state, params)
   for first, second in map(np.asarray, row.values()):
     np.testing.assert_array_equal(first, second)
-
-
-def test_an_nnx_optimizer_carries_it_as_the_plain_loop_does():
-  def loss(model, x):
-    return jnp.sum(model(x) ** 2)
-
-  def make():
-    start = nnx.initializers.normal(1)
-    return nnx.LoRA(M, R, N, b_initializer=start, rngs=nnx.Rngs(0))
-
-  tx, x = dpgeo.prism(0.1, PLAN, clip_norm=1.0, key=SECRET_KEY), normal(0, 5, M)
-  plain, model = make(), make()
-  state, optimizer = tx.init(plain), nnx.Optimizer(model, tx, wrt=nnx.Param)
-  for _ in range(3):
-    optimizer.update(model, dpgeo.clipped_sum(loss)(model, optimizer, x))
-    updates, state = tx.update(dpgeo.clipped_sum(loss)(plain, state, x), state, plain)
-    plain = optax.apply_updates(plain, updates)
-  assert_close(model, plain)
