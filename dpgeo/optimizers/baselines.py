@@ -16,9 +16,11 @@ from dpgeo import checks
 from dpgeo.optimizers.method import method
 from dpgeo.privacy.devices import AxisName
 from dpgeo.privacy.mechanism import privatize
+from dpgeo.privacy.noise import noise_stddev
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.rule import PerMatrix
 from dpgeo.transforms import chains
+from dpgeo.transforms.adam import scale_by_adam_under
 from dpgeo.transforms.adapters import lora_a, lora_b, lora_factors
 from dpgeo.transforms.rite import scale_by_rite
 from dpgeo.transforms.trust import scale_by_layer_trust_ratio
@@ -40,11 +42,12 @@ def dp_adamw(
 ) -> chains.Optimizer:
   """DP-AdamW: W ← W − η·(m̂/√v̂ + λW), with PyTorch's default λ."""
   chains.check_betas(b1, b2)
+  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
     ),
-    chains.adam(learning_rate, None, weight_decay, b1, b2),
+    chains.adam(tau, learning_rate, None, weight_decay, b1, b2),
   )
 
 
@@ -63,11 +66,12 @@ def dp_lamb(
 ) -> chains.Optimizer:
   """DP-LAMB: AdamW's direction, at the length η·‖W‖ in each layer where W ≠ 0."""
   chains.check_betas(b1, b2)
+  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
     ),
-    optax.scale_by_adam(b1, b2, eps=1e-6),
+    scale_by_adam_under(tau, b1=b1, b2=b2, eps=1e-6),
     chains.decay(optax.add_decayed_weights, weight_decay),
     scale_by_layer_trust_ratio(),
     chains.descend(learning_rate),
@@ -92,6 +96,7 @@ def dp_ffa(
   `lora_a` takes no part in the clip, and neither noise nor decay reaches it.
   """
   chains.check_betas(b1, b2)
+  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan,
@@ -104,7 +109,7 @@ def dp_ffa(
     chains.route(
       lora_a,
       optax.set_to_zero(),
-      rest=chains.adam(learning_rate, None, weight_decay, b1, b2),
+      rest=chains.adam(tau, learning_rate, None, weight_decay, b1, b2),
     ),
   )
 
@@ -126,11 +131,12 @@ def dp_lora_plus(
   """LoRA+: Adam, with `lora_b` at `rate_ratio` times the rate of the other leaves."""
   chains.check_betas(b1, b2)
   checks.hyperparameter("rate_ratio", rate_ratio)
+  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
     ),
-    chains.adam(learning_rate, None, weight_decay, b1, b2),
+    chains.adam(tau, learning_rate, None, weight_decay, b1, b2),
     optax.masked(optax.scale(rate_ratio), lora_b),
   )
 
@@ -156,6 +162,7 @@ def dp_lora_rite(
   `adam_learning_rate`, by default `learning_rate`.
   """
   chains.check_betas(b1, b2)
+  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
@@ -165,7 +172,7 @@ def dp_lora_rite(
       scale_by_rite(b1=b1, b2=b2, escaped_mass=escaped_mass),
       chains.decay(optax.add_decayed_weights, weight_decay),
       chains.descend(learning_rate),
-      rest=chains.adam(learning_rate, adam_learning_rate, weight_decay, b1, b2),
+      rest=chains.adam(tau, learning_rate, adam_learning_rate, weight_decay, b1, b2),
     ),
   )
 

@@ -56,6 +56,7 @@ def dp_muon(
   """
   matrices = Hidden(hidden)
   clipping = PerMatrix(matrices) if clipping == "per_matrix" else clipping
+  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
@@ -66,7 +67,9 @@ def dp_muon(
       scale_to_adam_rms() if match_adam_rms else optax.identity(),
       chains.decay(optax.add_decayed_weights, weight_decay),
       chains.descend(learning_rate),
-      rest=chains.muon_s_adam(learning_rate, adam_learning_rate, weight_decay, adam_b1),
+      rest=chains.muon_s_adam(
+        tau, learning_rate, adam_learning_rate, weight_decay, adam_b1
+      ),
     ),
   )
 
@@ -100,6 +103,7 @@ def dp_muon_bc(
   checks.choice("correct_for", correct_for, ("buffer", "fresh"))
   matrices = Hidden(hidden)
   clipping = PerMatrix(matrices) if clipping == "per_matrix" else clipping
+  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan, clip_norm=clip_norm, key=key, axis_name=axis_name, clipping=clipping
@@ -107,7 +111,7 @@ def dp_muon_bc(
     matrices.route(
       chains.heavy_ball(momentum),
       scale_by_newton_schulz_bc(
-        noise_stddev(plan, clip_norm),
+        tau,
         momentum=momentum if correct_for == "buffer" else 0.0,
         probes=1 if probes is None else probes,
         settings=newton_schulz,
@@ -117,6 +121,8 @@ def dp_muon_bc(
       scale_to_adam_rms() if match_adam_rms else optax.identity(),
       chains.decay(optax.add_decayed_weights, weight_decay),
       chains.descend(learning_rate),
-      rest=chains.muon_s_adam(learning_rate, adam_learning_rate, weight_decay, adam_b1),
+      rest=chains.muon_s_adam(
+        tau, learning_rate, adam_learning_rate, weight_decay, adam_b1
+      ),
     ),
   )

@@ -75,7 +75,7 @@ def prism(
       chains.decay(add_decayed_factors, weight_decay),
       chains.descend(learning_rate),
       retract(),
-      rest=chains.adam(learning_rate, adam_learning_rate, weight_decay, b1, b2),
+      rest=chains.adam(tau, learning_rate, adam_learning_rate, weight_decay, b1, b2),
     ),
   )
 
@@ -121,6 +121,7 @@ def prism_muon(
   start and the other leaves, and no step depends on the gauge. `bias_correction` is
   that of `dp_muon_bc`, and the other arguments are as there.
   """
+  tau = noise_stddev(plan, clip_norm)
   return chains.chain(
     privatize(
       plan,
@@ -135,7 +136,7 @@ def prism_muon(
       lift_to_factors(),
       tangent_momentum(momentum),
       scale_by_tangent_newton_schulz_bc(
-        noise_stddev(plan, clip_norm),
+        tau,
         momentum=momentum,
         probes=1 if probes is None else probes,
         settings=newton_schulz,
@@ -148,6 +149,8 @@ def prism_muon(
       chains.decay(add_decayed_factors, weight_decay),
       chains.descend(learning_rate),
       retract(),
-      rest=chains.muon_s_adam(learning_rate, adam_learning_rate, weight_decay, adam_b1),
+      rest=chains.muon_s_adam(
+        tau, learning_rate, adam_learning_rate, weight_decay, adam_b1
+      ),
     ),
   )

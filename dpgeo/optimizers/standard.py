@@ -11,7 +11,7 @@ from dpgeo.privacy.noise import noise_stddev
 from dpgeo.privacy.plan import PrivacyPlan
 from dpgeo.privacy.rule import PerMatrix
 from dpgeo.transforms import chains
-from dpgeo.transforms.adam import scale_by_adam_bc
+from dpgeo.transforms.adam import scale_by_adam_bc, scale_by_adam_under
 
 
 @method(normalized=False, rate=None)
@@ -57,6 +57,9 @@ def dp_adam(
 
   `subtract_noise=True` gives DP-AdamBC, which divides by √max(v̂ − τ², γ) in place of
   √v̂ + `eps`. γ is `variance_floor`, by default τ²/10.
+
+  Under a plan with bands, the step is m/(√max(v̂, τ²) + `eps`), so that the noise
+  cancels. The same holds wherever another optimizer uses Adam.
   """
   chains.check_betas(b1, b2)
   checks.hyperparameter("eps", eps)
@@ -67,7 +70,7 @@ def dp_adam(
     ),
     scale_by_adam_bc(tau, b1=b1, b2=b2, floor=variance_floor)
     if subtract_noise
-    else optax.scale_by_adam(b1, b2, eps),
+    else scale_by_adam_under(tau, b1=b1, b2=b2, eps=eps),
     chains.decay(optax.add_decayed_weights, weight_decay),
     chains.descend(learning_rate),
   )

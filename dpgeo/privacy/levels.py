@@ -25,6 +25,11 @@ def of(plan: PrivacyPlan, tau: float) -> float:
   return level
 
 
+def is_correlated(tau: float) -> bool:
+  """Whether this level is that of a plan with bands."""
+  return isinstance(tau, _Banded)
+
+
 def in_buffer(tau: float, momentum: float, t: Int[Array, ""]) -> Float[Array, ""]:
   """ρ, the standard deviation of the noise in a heavy-ball buffer after `t` steps."""
   if not isinstance(tau, _Banded):

@@ -66,8 +66,8 @@ def variance(strategy: Sequence[float], steps: int, momentum: float = 0.0) -> fl
 class Workload:
   """What an optimizer sums: heavy-ball momentum, times its schedule's rates.
 
-  One that is `normalized` divides by the size of the noise, as Adam and Muon do. That
-  size is unsteady at first, so about one step's noise is taken never to cancel.
+  One that is `normalized` divides by the size of the noise, as Adam and Muon do. About
+  one step's noise is taken never to cancel under it, which keeps that size small.
   """
 
   def __init__(

@@ -8,6 +8,7 @@ import optax
 
 from dpgeo import checks
 from dpgeo.privacy.rule import check_floats
+from dpgeo.transforms.adam import scale_by_adam_under
 from dpgeo.trees import Tree, widen
 
 Link: TypeAlias = optax.GradientTransformation
@@ -54,6 +55,7 @@ def route(rule: Callable[[Tree], Tree], *links: Link, rest: Link) -> Link:
 
 
 def adam(
+  tau: float,
   shared_rate: optax.ScalarOrSchedule,
   own_rate: optax.ScalarOrSchedule | None,
   weight_decay: float,
@@ -62,13 +64,14 @@ def adam(
 ) -> Link:
   """AdamW, for the leaves that a method leaves over."""
   return optax.chain(
-    optax.scale_by_adam(b1, b2),
+    scale_by_adam_under(tau, b1=b1, b2=b2),
     decay(optax.add_decayed_weights, weight_decay),
     descend(shared_rate if own_rate is None else own_rate),
   )
 
 
 def muon_s_adam(
+  tau: float,
   shared_rate: optax.ScalarOrSchedule,
   own_rate: optax.ScalarOrSchedule | None,
   weight_decay: float,
@@ -77,7 +80,7 @@ def muon_s_adam(
   """`adam` beside a Muon, whose momentum it does not share."""
   b1 = 0.9 if b1 is None else b1
   checks.hyperparameter("adam_b1", b1, 1)
-  return adam(shared_rate, own_rate, weight_decay, b1)
+  return adam(tau, shared_rate, own_rate, weight_decay, b1)
 
 
 def heavy_ball(momentum: float) -> Link:

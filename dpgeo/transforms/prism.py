@@ -20,6 +20,7 @@ from dpgeo.geometry import fixed_rank
 from dpgeo.geometry.fixed_rank import Pair
 from dpgeo.geometry.linalg import dot, map_eigenvalues
 from dpgeo.privacy import bands, levels
+from dpgeo.transforms.adam import first_moment
 from dpgeo.transforms.adapters import (
   get_pairs,
   map_adapters,
@@ -88,7 +89,8 @@ def scale_by_rank_adam(
 ) -> optax.GradientTransformation:
   """D ← m̂·Ŵ^-½ for each factor, where m averages D and W averages DᵀD/rows.
 
-  Ŵ's eigenvalues are raised to a floor, which limits how far noise is amplified.
+  Ŵ's eigenvalues are raised to a floor, which limits how far noise is amplified. Under
+  a plan with bands, m takes the place of m̂.
 
   Args:
     noise_stddev: τ, from `dpgeo.noise_stddev`.
@@ -130,7 +132,7 @@ def scale_by_rank_adam(
     directions = map_adapters(
       functools.partial(direction, floor_scale * variance),
       get_pairs(required(params)),
-      optax.tree.bias_correction(mu, b1, count),
+      first_moment(mu, b1, count, noise_stddev),
       optax.tree.bias_correction(nu, b2, count),
     )
     return set_pairs(updates, directions), RankAdamState(count, mu, nu)

@@ -286,7 +286,8 @@ def test_prism_s_floor_is_the_first_step_s_own_noise():
     (link := dpgeo.scale_by_rank_adam(tau)).update(small, link.init(params), params)[0]
     for tau in (dpgeo.noise_stddev(PLAN, CLIP_NORM), COVARIANCE[0, 0] ** 0.5)
   )
-  assert_close(banded, plain, 1e-3)
+  # Under bands, the first moment is not divided by 1 − β₁.
+  assert_close(optax.tree.scale(10, banded), plain, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["dp_sgd", "prism_muon"])
