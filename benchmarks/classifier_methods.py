@@ -28,7 +28,7 @@ from dpgeo.tasks.classification.texts import Columns, Source
 from dpgeo.training.loop import Diverged
 
 _TRIALS, _EXTRA_TRIALS, _SCALE_DOWN, _SEEDS = 3, 3, 8, range(3)
-_PLAN = {"train.steps": 40, "privacy.lot_size": 500}
+_PLAN = {"train.steps": 40, "privacy.lot_size": 500, "privacy.bands": 1}
 ROWS: dict[str, dict[str, Any]] = {
   **{name: {"optimizer.name": name} for name in sorted(METHODS)},
   **{

@@ -160,6 +160,7 @@ def main() -> None:
     for field, _, value in (change.partition("=") for change in args.change):
       assign(config, field, config_flag.literal(value))
     if args.frozen:
+      config.privacy.bands = config.privacy.bands or 1
       job = Job.prepare(read(config), 0)
       found = frozen(job, parts := parts or frozen_features(job, test))
     else:

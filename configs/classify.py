@@ -3,7 +3,8 @@
     dpgeo train --config=classify --config.data.train=tickets.csv \\
       --config.data.labels=billing,shipping,other --workdir=run
 
-δ, the batch size, the steps and the learning rates follow from the number of records.
+δ, the batch size, the steps, the bands and the learning rates follow from the number of
+records, and of stated labels.
 """
 
 from ml_collections import ConfigDict
@@ -18,5 +19,6 @@ def get_config() -> ConfigDict:
   config.lora.rank = 8
   config.data.max_eval_records = 2000
   config.privacy.clip_norm = 0.3
+  config.privacy.bands = None
   config.optimizer.name = "dp_adam"
   return config

@@ -40,7 +40,7 @@ def chosen(
   """
   settings: Any = resolved
   if settings.privacy.bands != AUTO:
-    return settings.privacy.bands
+    return settings.privacy.bands or 1
   if math.isinf(settings.privacy.epsilon):
     return 1
   room = _SHARE_OF_MEMORY * processes.least(hardware.capacity() or math.inf)

@@ -48,7 +48,7 @@ def default_config() -> ConfigDict:
   """The settings that a config file starts from, locked against typos."""
 
   def entry(annotation: Any, default: Any) -> Any:
-    if annotation == int | str:
+    if annotation == int | str | None:
       return FieldReference(default, object)
     # A reference keeps its type while it is unset.
     optional = default is None or type(None) in typing.get_args(annotation)

@@ -71,7 +71,7 @@ class Privacy:
   clip_norm: float = 0.1
   clipping: str = "global"
   accountant: str = "pld"
-  bands: int | str = 1  # Or "auto".
+  bands: int | str | None = 1  # Or "auto". Unset, the task decides.
   base_data: str = ""  # What the base model's own runs of dpgeo were trained on.
   scale_down: int = 1  # Above 1, the run is a cheap imitation, and is not private.
 

@@ -71,7 +71,7 @@ def validate(settings: Settings) -> Settings:
   check_epsilon("privacy.epsilon", settings.privacy.epsilon)
   if isinstance(own := settings.privacy.bands, str) and own != bands.AUTO:
     raise checks.UsageError(f"privacy.bands={own!r} is invalid. Use a number, or auto.")
-  if own != bands.AUTO:
+  if own not in (None, bands.AUTO):
     checks.integer("privacy.bands", own)
   for name, options in _CHOICES.items():
     checks.choice(name, value(name), options)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from dpgeo.processes import on_first
-from dpgeo.settings import bands
 from dpgeo.settings.config import flatten
 from dpgeo.settings.recipe import Recipe
 from dpgeo.settings.schema import Settings
@@ -45,8 +44,8 @@ def compared(settings: Settings) -> dict[str, Any]:
 
 
 def as_begun(settings: Settings, folder: RunFolder) -> Settings:
-  """With the bands that "auto" chose where the run began, whatever the memory here."""
-  if settings.privacy.bands != bands.AUTO:
+  """With the bands that were chosen where the run began, whatever the memory here."""
+  if isinstance(settings.privacy.bands, int):
     return settings
   if not (notes := on_first(Checkpoints(folder.checkpoints).any_notes)):
     return settings

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from dp_accounting.pld import PLDAccountant
 
+from dpgeo import hardware
 from dpgeo.tasks.classification.scores import Scores
 from dpgeo.tasks.text import labels
 from tests.classification.small import LABELS, TOPICS, tickets, write_csv
@@ -65,6 +66,18 @@ def test_it_learns_under_bands_with_selected_labels(bert, file, tmp_path):
   results = read_json(tmp_path / "results.json")
   assert results["eval_nll"] < results["eval_nll_before"]
   dpgeo("budget", str(tmp_path))
+
+
+def test_stated_labels_get_bands_by_default_and_keep_them(
+  bert, file, tmp_path, monkeypatch
+):
+  settings = {"data.labels": LABELS, "privacy.lot_size": 100, "privacy.epsilon": 30}
+  train(bert, file, f"--workdir={tmp_path}", **settings)
+  report = read_json(tmp_path / "release/privacy.json")
+  assert report["bands"] > 1 and 29.9 < report["epsilon"] <= 30
+  monkeypatch.setattr(hardware, "capacity", lambda: 1.0)  # No room for any band.
+  train(bert, file, f"--workdir={tmp_path}", **settings)
+  assert read_json(tmp_path / "release/privacy.json") == report
 
 
 def test_evaluate_finds_the_same_records_or_refuses(run, file, tmp_path):

@@ -38,3 +38,23 @@ def test_the_head_s_momentum_beside_muon_can_be_set():
   declared = read(classify.get_config()).optimizer.declared | {"adam_b1": 0.0}
   changes = {"optimizer.name": "dp_muon", "optimizer.declared": declared}
   assert head_s_momentum(changes) == pytest.approx(0.0, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+  ("records", "labels", "changes", "expected"),
+  [
+    (10_003, 77, {}, "auto"),
+    (10_003, 0, {}, 1),
+    (10_003, 2, {}, 1),
+    (10_003, 77, {"optimizer.name": "mine.py:optimizer"}, 1),
+    (10_003, 77, {"optimizer.disk": True}, 1),
+    (10_003, 77, {"privacy.bands": 1}, 1),
+    (10_003, 0, {"privacy.bands": "auto"}, "auto"),
+    (10_003, 2, {"privacy.bands": 4}, 4),
+  ],
+)
+def test_only_stated_labels_with_few_records_get_bands_unasked(
+  records, labels, changes, expected
+):
+  settings = read(classify.get_config()).replace(changes)
+  assert defaults.with_bands(settings, records, labels).privacy.bands == expected

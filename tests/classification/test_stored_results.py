@@ -109,13 +109,14 @@ def test_the_page_on_bands_shows_the_gain_of_every_stored_cell():
 @pytest.mark.parametrize(
   "changes",
   [
-    "privacy.bands=auto",
-    "optimizer.name=dp_sgd,privacy.bands=auto,optimizer.learning_rate=1.5",
+    "privacy.bands=1,",
+    "",
+    "optimizer.name=dp_sgd,privacy.bands=auto,optimizer.learning_rate=1.5,",
   ],
 )
 def test_the_page_on_bands_shows_its_runs_under_the_default_plan(changes):
-  folder = RESULTS / "banking77" / f"{changes},epsilon=8"
-  bands = read_json(folder / "privacy.json")["bands"]
+  folder = RESULTS / "banking77" / f"{changes}epsilon=8"
+  bands = read_json(folder / "privacy.json").get("bands", 1)
   results, scores = read_json(folder / "results.json"), scores_within(8, folder)
   row = (
     f"| `{results['optimizer']}` | {bands} | {results['learning_rate']:g} "

@@ -28,7 +28,7 @@ COMMON = {"clip_norm": 1.0, "key": SECRET_KEY}
 
 
 def kept_by_heavy_ball():
-  """The noise in a weight at the end, over the weight's change under a gradient of τ."""
+  """The noise in a last weight, over its change under a gradient of τ."""
   inverse = np.linalg.inv(lower(PLAN.strategy, STEPS))
   weights = (STEPS - np.arange(STEPS)) @ lower(BETA ** np.arange(STEPS), STEPS)
   tau = np.sqrt(np.sum(inverse**2) / STEPS)

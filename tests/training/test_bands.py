@@ -196,7 +196,7 @@ def test_the_flag_takes_a_number_or_auto(text, value):
   assert read(config).privacy.bands == value
 
 
-@pytest.mark.parametrize("value", ["many", 0, 2.5, True, None])
+@pytest.mark.parametrize("value", ["many", 0, 2.5, True])
 def test_other_values_are_refused(value):
   with pytest.raises(dpgeo.UsageError, match=r"privacy\.bands="):
     planned(**{"privacy.bands": value})

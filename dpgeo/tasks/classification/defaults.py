@@ -6,7 +6,7 @@ from typing import Any
 from dpgeo.models.lora import adapter_sizes
 from dpgeo.optimizers.method import rate_by_steps
 from dpgeo.privacy.plan import PrivacyPlan, signal
-from dpgeo.settings import defaults
+from dpgeo.settings import bands, defaults
 from dpgeo.settings.schema import Settings
 from dpgeo.tasks.classification.texts import FEW_BUCKETS, MANY_BUCKETS
 
@@ -19,6 +19,7 @@ _MOMENTUM = 0.6
 # model's rate, and less where `signal` is weaker.
 _SHARE, _STRONG_SIGNAL = 0.3, 9000
 _HEAD_PACE = 2.5  # The head's rate × the features' norm × √steps.
+_SCARCE_LABEL = 500  # Records, on average. With many more, bands have gained nothing.
 
 
 def resolve(settings: Settings, num_examples: int) -> Settings:
@@ -37,6 +38,17 @@ def resolve(settings: Settings, num_examples: int) -> Settings:
       "optimizer.learning_rate": given.optimizer.learning_rate,
     }
   )
+
+
+def with_bands(settings: Settings, num_examples: int, stated_labels: int) -> Settings:
+  """With bands, unless they are set, if the labels have few records each.
+
+  Selected labels do not count, since the plan must not depend on the records. The noise
+  is not fitted to DiSK's filter, and a user's optimizer may not let it cancel.
+  """
+  own, scarce = settings.optimizer, num_examples <= _SCARCE_LABEL * stated_labels
+  usual = bands.AUTO if scarce and not (own.is_own or own.disk) else 1
+  return settings.replace({"privacy.bands": settings.privacy.bands or usual})
 
 
 def with_rates(settings: Settings, plan: PrivacyPlan) -> Settings:

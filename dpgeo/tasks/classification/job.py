@@ -95,7 +95,7 @@ class Job:
       labels.check_spelling(whole)
     members = units.members(splits.train, data.max_records_per_person)
     count = units.planned(splits)
-    settings = defaults.resolve(settings, count)
+    settings = defaults.with_bands(defaults.resolve(settings, count), count, len(names))
     selection = None if names else selecting.within(settings)
     outline = classifier_files.outline(
       settings.model.source, **weights.loading(settings)
