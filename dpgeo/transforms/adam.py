@@ -1,5 +1,7 @@
 """Adam, when it knows the noise in its gradients."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -23,22 +25,13 @@ def scale_by_adam_under(
     b2: decay of the second moment.
     eps: added to the divisor.
   """
-  adam = optax.scale_by_adam(b1, b2, eps)
   if not levels.is_correlated(noise_stddev):
-    return adam
+    return optax.scale_by_adam(b1, b2, eps)
 
-  def update(
-    updates: Tree, state: Tree, params: Tree = None
-  ) -> tuple[Tree, optax.OptState]:
-    moments: Tree = adam.update(updates, state, params)[1]
-    direction = jax.tree.map(
-      lambda m, v: m / (jnp.sqrt(jnp.maximum(v, noise_stddev**2)) + eps),
-      moments.mu,
-      optax.tree.bias_correction(moments.nu, b2, moments.count),
-    )
-    return direction, moments
+  def divisors(nu: Tree, _: Array) -> Tree:
+    return jax.tree.map(lambda v: jnp.sqrt(jnp.maximum(v, noise_stddev**2)) + eps, nu)
 
-  return optax.GradientTransformation(adam.init, update)
+  return _dividing_by(divisors, noise_stddev, b1, b2)
 
 
 def scale_by_adam_bc(
@@ -56,21 +49,12 @@ def scale_by_adam_bc(
       as far as under Adam, whatever the clip norm.
   """
   gamma = max(noise_stddev**2 / 10, 1e-16) if floor is None else floor
-  adam = optax.scale_by_adam(b1, b2)
 
-  def update(
-    updates: Tree, state: Tree, params: Tree = None
-  ) -> tuple[Tree, optax.OptState]:
-    moments: Tree = adam.update(updates, state, params)[1]
-    variance = levels.in_second_moment(noise_stddev, b2, moments.count)
-    direction = jax.tree.map(
-      lambda m, v: m / jnp.sqrt(jnp.maximum(v - variance, gamma)),
-      first_moment(moments.mu, b1, moments.count, noise_stddev),
-      optax.tree.bias_correction(moments.nu, b2, moments.count),
-    )
-    return direction, moments
+  def divisors(nu: Tree, count: Array) -> Tree:
+    variance = levels.in_second_moment(noise_stddev, b2, count)
+    return jax.tree.map(lambda v: jnp.sqrt(jnp.maximum(v - variance, gamma)), nu)
 
-  return optax.GradientTransformation(adam.init, update)
+  return _dividing_by(divisors, noise_stddev, b1, b2)
 
 
 def first_moment(mu: Tree, b1: float, count: Int[Array, ""], tau: float) -> Tree:
@@ -79,3 +63,20 @@ def first_moment(mu: Tree, b1: float, count: Int[Array, ""], tau: float) -> Tree
   Bias correction weighs the first steps' noise more than the noise that cancels it.
   """
   return mu if levels.is_correlated(tau) else optax.tree.bias_correction(mu, b1, count)
+
+
+def _dividing_by(
+  divisors: Callable[[Tree, Array], Tree], tau: float, b1: float, b2: float
+) -> optax.GradientTransformation:
+  """Adam, with `divisors(v̂, count)` in place of √v̂."""
+  adam = optax.scale_by_adam(b1, b2)
+
+  def update(
+    updates: Tree, state: Tree, params: Tree = None
+  ) -> tuple[Tree, optax.OptState]:
+    moments: Tree = adam.update(updates, state, params)[1]
+    mu = first_moment(moments.mu, b1, moments.count, tau)
+    nu = optax.tree.bias_correction(moments.nu, b2, moments.count)
+    return optax.tree.div(mu, divisors(nu, moments.count)), moments
+
+  return optax.GradientTransformation(adam.init, update)

@@ -155,6 +155,10 @@ def test_auto_follows_epsilon_and_the_memory(monkeypatch):
     assert planned(**{"privacy.epsilon": epsilon})[1].bands == 1
 
 
+def test_a_language_model_with_unset_bands_has_independent_noise():
+  assert planned(**{"privacy.bands": None}) == planned(**{"privacy.bands": 1})
+
+
 def drift(bands):
   """How far a weak and steady signal moves Adam at its default rate."""
   settings, plan = planned(**{"privacy.bands": bands})
