@@ -177,3 +177,23 @@ def test_the_docs_show_the_kept_trials():
     ]
   assert kept
   assert shown == kept
+
+
+def test_the_docs_show_what_bands_change_in_the_kept_results():
+  page = (ROOT / "docs" / "bands.md").read_text(encoding="utf-8")
+  table = page.split("### Language models")[1].split("\n\n")[2]
+  shown = {}
+  for line in table.replace("−", "-").splitlines()[2:]:
+    method, _, *figures = line.strip("| ").split(" | ")
+    shown[method.strip("`").lower()] = [float(figure) for figure in figures]
+  kept = {}
+  for banded in (trials.parent for trials in KEPT.glob("*-bands/trials")):
+    plain = KEPT / banded.name.removesuffix("-bands")
+    new, old = (read_json(run / "results.json")["scores"] for run in (banded, plain))
+    kept[plain.name] = [
+      read_json(banded / "config.json")["privacy"]["bands"],
+      round(new["NLL"]["value"] - old["NLL"]["value"], 2),
+      round(new["BLEU"]["value"] - old["BLEU"]["value"], 1),
+    ]
+  assert kept
+  assert shown == kept
