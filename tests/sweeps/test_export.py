@@ -160,13 +160,18 @@ def test_the_docs_show_the_kept_results():
   assert table in page
 
 
-def test_the_docs_show_the_kept_trials():
-  page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-  table = page.split("### The trials")[1].split("\n\n")[2]
+def figures_shown(page, heading):
+  """The cells after "Trained" in a heading's table, by the folder of the row's run."""
+  text = (ROOT / "docs" / page).read_text(encoding="utf-8")
   shown = {}
-  for line in table.splitlines()[2:]:
+  for line in text.split(heading)[1].split("\n\n")[2].splitlines()[2:]:
     method, _, *figures = line.strip("| ").split(" | ")
     shown[method.replace("`", "").replace(" ", "-").lower()] = figures
+  return shown
+
+
+def test_the_docs_show_the_kept_trials():
+  shown = figures_shown("results.md", "### The trials")
   kept = {}
   for folder in KEPT.glob("*/trials"):
     trials = map(read_json, folder.glob("*/results.json"))
@@ -180,12 +185,10 @@ def test_the_docs_show_the_kept_trials():
 
 
 def test_the_docs_show_what_bands_change_in_the_kept_results():
-  page = (ROOT / "docs" / "bands.md").read_text(encoding="utf-8")
-  table = page.split("### Language models")[1].split("\n\n")[2]
-  shown = {}
-  for line in table.replace("−", "-").splitlines()[2:]:
-    method, _, *figures = line.strip("| ").split(" | ")
-    shown[method.strip("`").lower()] = [float(figure) for figure in figures]
+  shown = {
+    method: [float(figure.replace("−", "-")) for figure in figures]
+    for method, figures in figures_shown("bands.md", "### Language models").items()
+  }
   kept = {}
   for banded in (trials.parent for trials in KEPT.glob("*-bands/trials")):
     plain = KEPT / banded.name.removesuffix("-bands")
