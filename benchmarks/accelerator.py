@@ -96,7 +96,8 @@ def run(stage: Stage, log: Path, seconds: float) -> int | None:
   environment = {"JAX_PLATFORMS": "", "XLA_FLAGS": "", **os.environ}
   with log.open("ab") as file:
     process = subprocess.Popen(
-      [sys.executable, *stage.arguments],
+      # Without -P, the clone's dpgeo/, which has no commands, hides the installed one.
+      [sys.executable, "-P", *stage.arguments],
       cwd=ROOT,
       env=environment,
       stdout=file,

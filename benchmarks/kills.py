@@ -32,7 +32,7 @@ OUTPUTS = "release/*", "*.json", "metrics.jsonl", "private/diagnostics.jsonl"
 def start(model: str, steps: int, run: Path) -> subprocess.Popen[bytes]:
   settings = SETTINGS | {"model.name": model, "train.steps": steps}
   flags = [f"--config.{name}={value}" for name, value in settings.items()]
-  command = [sys.executable, "-m", "dpgeo.experiments.train", "--config=quickstart"]
+  command = [sys.executable, "-Pm", "dpgeo.experiments.train", "--config=quickstart"]
   with run.with_suffix(".log").open("ab") as log:
     return subprocess.Popen(
       [*command, *flags, f"--workdir={run}"], stdout=log, stderr=log

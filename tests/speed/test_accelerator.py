@@ -36,6 +36,14 @@ def test_a_stage_that_is_stopped_stays_open_unless_it_can_never_end(tmp_path):
   assert accelerator.LIMIT + accelerator.GRACE < 9 * 60
 
 
+def test_a_stage_finds_the_installed_commands_from_a_clone(tmp_path, monkeypatch):
+  (tmp_path / "dpgeo").mkdir()
+  (tmp_path / "dpgeo" / "__init__.py").touch()
+  monkeypatch.setattr(accelerator, "ROOT", tmp_path)
+  stage = Stage("import", ["-c", "import dpgeo.experiments.benchmark"])
+  assert accelerator.advance([stage], tmp_path, math.inf) == {"import": "done"}
+
+
 def test_the_smoke_size(excerpts, long_gpt2, tmp_path):
   flags = [str(excerpts), "--size=smoke", f"--output={tmp_path / 'out'}"]
   flags += [f"--model={long_gpt2}", "--only", "test", "speed-decoding", "e2e"]
