@@ -22,8 +22,10 @@ _METHODS = {
 }
 _WITH_BANDS = ("DP-SGD", "DP-Adam", "DP-Muon", "PRISM", "prism_muon")
 
-# prism_muon's tuned rate, 0.058, scaled by √(84 / 168) for the long run.
-_LONG_RATE = 0.041
+# Tuned rates, scaled by √(84 / 168) for the long runs: prism_muon's 0.058, and 0.031
+# for DP-Muon with bands.
+_LONG_RATE, _LONG_MUON_RATE = 0.041, 0.022
+_RAISED_RATE = 0.093  # `_LONG_RATE`, raised as `defaults.for_bands` raises a default.
 
 
 def config() -> ConfigDict:
@@ -56,13 +58,10 @@ def sweep() -> Sweep:
 
 
 def long_config() -> ConfigDict:
-  """The best of those methods, for 1.5 epochs and with correlated noise."""
+  """The best of those methods with correlated noise, for 1.5 epochs."""
   longer = config()
-  longer.lora.rank = 16
-  longer.optimizer.name = "prism_muon"
-  longer.privacy.bands = 16
-  # `_LONG_RATE`, raised as `defaults.for_bands` raises a default one.
-  longer.optimizer.learning_rate = 0.093
+  longer.update_from_flattened_dict(_banded("DP-Muon"))
+  longer.optimizer.learning_rate = _LONG_MUON_RATE
   longer.privacy.batch_size = 384
   longer.train.steps = 168
   longer.train.eval_every = 28
@@ -71,13 +70,20 @@ def long_config() -> ConfigDict:
 
 
 def long_sweep() -> Sweep:
-  """That run without bands and with them, with no search for a rate."""
-  plain = {"privacy.bands": 1, "optimizer.learning_rate": _LONG_RATE}
+  """That run, and three of prism_muon, with no search for a rate."""
+
+  def on_adapters(label: str, bands: int, rate: float) -> Row:
+    own = _settings("prism_muon") | dict.fromkeys(_MOMENTUM)
+    own |= {"privacy.bands": bands, "optimizer.learning_rate": rate}
+    return Row({"Method": f"prism_muon {label}"}, own)
+
   return Sweep(
     title="distilgpt2 on all of E2E, for 1.5 epochs",
     rows=[
-      Row({"Method": "prism_muon long"}, plain),
-      Row({"Method": "prism_muon long bands"}, {}),
+      Row({"Method": "DP-Muon long bands"}, {}),
+      on_adapters("long", 1, _LONG_RATE),
+      on_adapters("long bands", 16, _RAISED_RATE),
+      on_adapters("long control", 1, _RAISED_RATE),
     ],
   )
 

@@ -56,18 +56,26 @@ def test_each_size_is_valid_and_the_smaller_ones_need_no_gemma(table):
     cells(table, "smok")
 
 
-def test_the_best_e2e_run_is_the_short_one_made_longer():
-  short = cells("muon_e2e", "distil")["method=prism_muon"]
-  best, banded = cells("muon_e2e", "best").values()
-  Recipe.of(best, make_plan())
-  assert (best.model, best.data, best.lora) == (short.model, short.data, short.lora)
-  assert (best.privacy.epsilon, best.privacy.delta) == (8, 8e-6)
-  assert best.test == short.test
-  assert read(muon_e2e.get_config("best")) == banded
+def test_the_long_e2e_runs_are_short_ones_made_longer():
+  short = cells("muon_e2e", "distil") | cells("muon_e2e", "bands")
+  best, plain, banded, control = cells("muon_e2e", "best").values()
+  assert read(muon_e2e.get_config("best")) == best
+  for long, name in ((best, "dp-muon-bands"), (plain, "prism_muon")):
+    Recipe.of(long, make_plan(bands=long.privacy.bands))
+    assert long == short[f"method={name}"].replace(
+      {
+        "optimizer.learning_rate": long.optimizer.learning_rate,
+        "privacy.lot_size": 384,
+        "train.steps": 168,
+        "train.eval_every": 28,
+        "train.checkpoint_every": 28,
+      }
+    )
 
   resolved, plan = defaults.planned(banded, 42_061, lambda: 1)
-  rate = defaults.for_bands(best.optimizer.learning_rate, plan, resolved)
-  assert banded == best.replace({"privacy.bands": 16, "optimizer.learning_rate": rate})
+  rate = defaults.for_bands(plain.optimizer.learning_rate, plan, resolved)
+  assert control == plain.replace({"optimizer.learning_rate": rate})
+  assert banded == control.replace({"privacy.bands": 16})
 
 
 def test_the_rows_with_bands_differ_from_their_twins_in_nothing_else():
