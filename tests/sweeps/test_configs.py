@@ -62,6 +62,7 @@ def test_the_long_e2e_runs_are_short_ones_made_longer():
   assert read(muon_e2e.get_config("best")) == best
   for long, name in ((best, "dp-muon-bands"), (plain, "prism_muon")):
     Recipe.of(long, make_plan(bands=long.privacy.bands))
+    assert (long.privacy.epsilon, long.privacy.delta) == (8, 8e-6)
     assert long == short[f"method={name}"].replace(
       {
         "optimizer.learning_rate": long.optimizer.learning_rate,
